@@ -1,0 +1,66 @@
+"""Upper pins on transformers, in the spellings of pip, Poetry, Pipenv and conda."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from packaging.version import InvalidVersion, Version
+
+from kvcompat.downstream.source.findings import Finding, Position
+from kvcompat.downstream.source.releases import Release, Releases
+
+CODE = "KV401"
+REMEDY = "drop the upper bound once the other findings are mended"
+
+_CLAUSE = r"(===?|~=|<=?|>=?|!=|\^|~|=)[ \t]*v?(\d[\w.*+]{0,40})"
+_CLAUSES = rf"{_CLAUSE}(?:[ \t]*,[ \t]*{_CLAUSE}){{0,20}}"
+_NAME = r"(?<![\w./-])transformers"
+REQUIREMENT = re.compile(
+    rf"{_NAME}[ \t]*(?:\[[\w, -]{{0,200}}\][ \t]*)?(?:\([ \t]*)?(?P<clauses>{_CLAUSES})", re.IGNORECASE
+)
+TABLE_ENTRY = re.compile(
+    rf"""{_NAME}["']?[ \t]*=[ \t]*(?:\{{[^}}]{{0,200}}?\bversion[ \t]*=[ \t]*)?["'](?P<clauses>[^"']{{1,200}})["']""",
+    re.IGNORECASE,
+)
+COMMENT = re.compile(r"(?:^|\s)#")
+
+
+class Pin(NamedTuple):
+    message: str
+    releases: Releases
+
+
+def _first_excluded(operator: str, version: str) -> Release | None:
+    """The first minor release whose last patch the clause shuts out from above."""
+    try:
+        numbers = Version(version.removesuffix(".*")).release
+    except InvalidVersion:
+        return None
+    major, minor = (*numbers, 0)[:2]
+    if operator in (">", ">=", "!="):
+        return None
+    if operator == "<":
+        return major, minor
+    is_whole_major = len(numbers) == 1 and (version.endswith("*") or operator in ("~", "="))
+    if operator == "^" or (operator == "~=" and len(numbers) < 3) or is_whole_major:
+        return major + 1, 0
+    return major, minor + 1
+
+
+def _pin(clauses: str) -> Pin | None:
+    found = re.findall(_CLAUSE, f"=={clauses}" if clauses[0].isdigit() else clauses)
+    limits = [limit for operator, version in found if (limit := _first_excluded(operator, version))]
+    return Pin(f"the pin {clauses!r} shuts newer transformers out", Releases((min(limits),))) if limits else None
+
+
+def pin_in_requirement(text: str) -> Pin | None:
+    match = REQUIREMENT.match(text)
+    return _pin(match["clauses"]) if match else None
+
+
+def pins_in_manifest(lines: list[str]) -> Iterator[Finding]:
+    for number, line in enumerate(lines, 1):
+        content = COMMENT.split(line, maxsplit=1)[0]
+        for match in (*REQUIREMENT.finditer(content), *TABLE_ENTRY.finditer(content)):
+            if pin := _pin(match["clauses"]):
+                yield Finding(Position(number, match.start() + 1), CODE, pin.message, pin.releases, REMEDY)

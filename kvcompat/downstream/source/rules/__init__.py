@@ -1,0 +1,41 @@
+"""The rules, shared by `scan` and `fix`. A new rule is one module here and one line below."""
+
+from kvcompat.downstream.source.rules import (
+    attention_forward,
+    cache_attribute,
+    cache_constructor,
+    cache_crop,
+    cache_subclass,
+    cache_tuples,
+    generation_inputs,
+    generation_mixin,
+    model_method,
+    package_available,
+    removed_import,
+    rope_config,
+    sink_attach,
+    star_import,
+    tied_weights,
+    unsaved_buffer,
+    upper_pin,
+)
+
+RULES = (
+    removed_import.RULE,
+    star_import.RULE,
+    package_available.RULE,
+    cache_attribute.RULE,
+    cache_tuples.RULE,
+    cache_constructor.RULE,
+    cache_subclass.RULE,
+    cache_crop.RULE,
+    sink_attach.RULE,
+    generation_mixin.RULE,
+    generation_inputs.RULE,
+    model_method.RULE,
+    unsaved_buffer.RULE,
+    tied_weights.RULE,
+    rope_config.RULE,
+    attention_forward.RULE,
+    upper_pin.RULE,
+)

@@ -1,0 +1,88 @@
+"""The releases that the rules name are checked against the installed transformers."""
+
+import importlib
+
+import pytest
+import torch
+import transformers
+
+from kvcompat.downstream.source.releases import minor
+from kvcompat.downstream.source.removed_names import MODULE_ITSELF, removals
+from kvcompat.downstream.source.rules.model_method import METHODS
+from kvcompat.downstream.source.scanner import scan_source
+from kvcompat.downstream.source.selection import Selection
+
+INSTALLED = minor(transformers.__version__)
+HEADER = "from transformers import Cache, DynamicCache, LlamaConfig\n"
+STATIC = "from transformers import StaticCache\n"
+
+# The first release on which the code works, and the code. It fails wherever it breaks, silently or not.
+PROGRAMS = [
+    ("4.36", "assert cache.key_cache[0].shape[2] == 3"),
+    ("4.36", "cache.value_cache.append(None)"),
+    ("4.36", "assert cache.seen_tokens == 3"),
+    ("4.39", "assert cache._seen_tokens == 3"),
+    ("4.36", "assert cache.get_usable_length(1) == 3"),
+    ("4.36", "assert cache.get_max_length() is None"),
+    ("4.46", "cache.get_max_cache_shape()"),
+    ("4.36", "cache.to_legacy_cache()"),
+    ("4.36", "DynamicCache.from_legacy_cache(None)"),
+    ("4.42", "cache.batch_split(1, 1)"),
+    ("4.36", "past_key_values = cache\npast_key_values[0]"),
+    ("4.36", "past_key_values = cache\nfor k, v in past_key_values: pass"),
+    ("4.42", "cache.crop(2)\nassert cache.get_seq_length() == 2"),
+    ("4.42", "cache.crop(max_length=-1)"),
+    ("4.42", "cache.crop(0)\nassert cache.get_seq_length() == 0"),
+    ("4.36", "Cache()"),
+    ("4.36", "class Mine(Cache): pass\nMine()"),
+    ("4.45", "DynamicCache(num_hidden_layers=1)"),
+    ("4.38", STATIC + "c = StaticCache(config, 1, 8, 'cpu')\nassert c.max_cache_len == 8  # kvcompat: ignore"),
+    ("4.45", STATIC + "StaticCache(config=config, batch_size=1, max_cache_len=8)"),
+    ("4.36", "from transformers import SinkCache\nSinkCache(8, 2)"),
+    ("4.36", "from transformers.utils.import_utils import _is_package_available as a\nassert not a('no_such_one')"),
+    ("4.36", "from transformers.models.llama.modeling_llama import *\nrepeat_kv"),
+    ("4.36", "from transformers.models.llama import modeling_llama\nconfig.rope_theta"),
+    ("4.36", "assert config.rope_scaling is None"),
+    (
+        "4.36",
+        "from transformers import PreTrainedModel\n"
+        "class M(PreTrainedModel):\n    def prepare_inputs_for_generation(self): pass\nM.generate",
+    ),
+]
+
+
+@pytest.mark.parametrize("program", [HEADER + code for first, code in PROGRAMS if minor(first) <= INSTALLED])
+def test_a_program_fails_exactly_where_scan_says(program):
+    cache = transformers.DynamicCache()
+    cache.update(torch.ones(1, 1, 3, 2), torch.ones(1, 1, 3, 2), 0)
+    config = transformers.LlamaConfig(hidden_size=8, num_attention_heads=2, num_hidden_layers=1)
+    names = {"cache": cache, "config": config}
+    assert scan_source(program.encode(), Selection())
+    if scan_source(program.encode(), Selection(target=INSTALLED)):
+        with pytest.raises(
+            (AssertionError, AttributeError, ImportError, NameError, RuntimeError, TypeError, ValueError)
+        ):
+            exec(program, names)
+    else:
+        exec(program, names)
+
+
+def exists(module, name):
+    try:
+        found = importlib.import_module(module)
+    except ModuleNotFoundError:
+        return False
+    return not hasattr(found, "__all__") if name == "*" else name == MODULE_ITSELF or hasattr(found, name)
+
+
+def test_removed_names_are_gone_and_their_homes_have_them():
+    gone = {key: removal for key, removal in removals().items() if INSTALLED in removal.releases}
+    stand_in = ("transformers.cache_utils", "MambaCache")  # 4.54 and 4.55 make one up on demand
+    assert [key for key in gone if key != stand_in and exists(*key)] == []
+    assert [key for key, removal in gone.items() if removal.home and not exists(removal.home, key[1])] == []
+
+
+def test_removed_model_methods_are_gone():
+    classes = (transformers.LlamaForCausalLM, transformers.LlamaModel)
+    present = [name for name in METHODS if any(hasattr(cls, name) for cls in classes)]
+    assert [name for name in present if INSTALLED in METHODS[name]] == []

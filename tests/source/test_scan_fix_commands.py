@@ -102,6 +102,7 @@ BAD_FILES = {
     "UTF-16": "x = 1\n".encode("utf-16"),
     "null bytes": b"x = 1\0\n",
     "cannot parse": b"x = " + b"-" * 100_000 + b"1\n",
+    "limit of 100": OLD + b"".join(b"class C%d(C%d): pass\n" % (n + 1, n) for n in range(150)),
     "limit of 4 MiB": b"#" * (MAX_BYTES + 1),
 }
 
@@ -177,6 +178,8 @@ def test_environments_are_skipped_unless_named():
     ):
         write(name)
     assert found(".", "venv/a.py") == ["requirements/dev.txt", "venv/a.py"]
+    assert found(write("OLD.PY")) == ["OLD.PY"]
+    os.remove("OLD.PY")
     assert found("e") == ["e/a.py"]
     assert found(".", exclude=["./venv/", "*.txt"]) == []
 

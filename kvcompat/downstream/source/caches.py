@@ -93,22 +93,29 @@ class Caches:
         )
 
     def _can_move(self, alias: ast.alias) -> bool:
-        uses = self._module.names[alias.asname or alias.name]
-        if not uses:  # other files may import it from this one, for uses out of sight
+        variable = alias.asname or alias.name
+        if not self._module.names[variable]:  # other files may import it from this one, for uses out of sight
             return ("transformers.cache_utils", alias.name) in removals()
-        return all(map(self._only_builds, uses))
+        return self._module.once(_is_only_built, variable)
 
-    def _only_builds(self, name: ast.Name) -> bool:
-        """A class that is tested for, patched or handed on stands for transformers' own caches, and must stay."""
-        parent = self._module.parents[name]
-        if isinstance(parent, ast.Attribute):
-            call = self._module.parents[parent]
-            return isinstance(call, ast.Call) and call.func is parent and parent.attr in {*FACTORIES, "__init__"}
-        if isinstance(parent, ast.ClassDef) or (isinstance(parent, ast.Call) and parent.func is name):
+
+def _is_only_built(module: Module, variable: str) -> bool:
+    """A class that is tested for, patched or handed on stands for transformers' own caches, and must stay."""
+    return all(_builds(module, use) or _annotates(module, use) for use in module.names[variable])
+
+
+def _builds(module: Module, name: ast.Name) -> bool:
+    parent = module.parents[name]
+    if isinstance(parent, ast.Attribute):
+        call = module.parents[parent]
+        return isinstance(call, ast.Call) and call.func is parent and parent.attr in {*FACTORIES, "__init__"}
+    return isinstance(parent, ast.ClassDef) or (isinstance(parent, ast.Call) and parent.func is name)
+
+
+def _annotates(module: Module, name: ast.Name) -> bool:
+    inner: ast.AST = name
+    for outer in module.ancestors(name):
+        if inner is getattr(outer, "annotation", None) or inner is getattr(outer, "returns", None):
             return True
-        inner: ast.AST = name
-        for outer in self._module.ancestors(name):
-            if inner is getattr(outer, "annotation", None) or inner is getattr(outer, "returns", None):
-                return True
-            inner = outer
-        return False
+        inner = outer
+    return False

@@ -10,7 +10,7 @@ from pathlib import Path
 from kvcompat.errors import CacheError
 
 MANIFEST = re.compile(
-    r"pyproject\.toml|setup\.cfg|tox\.ini|Pipfile|.*(environment|conda).*\.ya?ml|.*(requirements|constraints).*\.(txt|in)"
+    r"pyproject\.toml|setup\.cfg|tox\.ini|pipfile|.*(environment|conda).*\.ya?ml|.*(requirements|constraints).*\.(txt|in)"
 )
 MANIFEST_SUFFIXES = {".txt", ".in", ".toml", ".cfg", ".ini", ".yml", ".yaml"}
 PYTHON_SUFFIXES = {".py", ".pyw"}
@@ -19,12 +19,12 @@ ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
 
 def is_manifest(path: Path) -> bool:
-    return path.suffix in MANIFEST_SUFFIXES or path.name == "Pipfile"
+    return path.suffix.lower() in MANIFEST_SUFFIXES or path.name == "Pipfile"
 
 
 def _is_wanted(path: Path) -> bool:
-    in_requirements = path.parent.name == "requirements" and path.suffix in (".txt", ".in")
-    return path.suffix in PYTHON_SUFFIXES or in_requirements or bool(MANIFEST.fullmatch(path.name))
+    in_requirements = path.parent.name == "requirements" and path.suffix.lower() in (".txt", ".in")
+    return path.suffix.lower() in PYTHON_SUFFIXES or in_requirements or bool(MANIFEST.fullmatch(path.name.lower()))
 
 
 def _git(folder: Path, *arguments: str) -> subprocess.CompletedProcess[bytes]:
@@ -84,7 +84,7 @@ def _expand(path: Path, exclude: Sequence[str]) -> Iterator[Path]:
         yield from _walk(path, exclude)
     elif not os.path.isfile(path):
         raise CacheError(f"{path} is not a file or a folder" if os.path.exists(path) else f"{path} does not exist")
-    elif path.suffix in (*PYTHON_SUFFIXES, ".pyi", "") or is_manifest(path):
+    elif path.suffix.lower() in (*PYTHON_SUFFIXES, ".pyi", "") or is_manifest(path):
         yield path
     else:
         raise CacheError(f"{path} is neither Python source nor a list of requirements")

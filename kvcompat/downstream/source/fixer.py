@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kvcompat.downstream.source import text
 from kvcompat.downstream.source.files import is_manifest
-from kvcompat.downstream.source.findings import Finding
+from kvcompat.downstream.source.findings import Edit, Finding
 from kvcompat.downstream.source.scanner import scan_file, scan_source
 from kvcompat.downstream.source.selection import Selection
 from kvcompat.errors import CacheError
@@ -16,12 +16,17 @@ class Fixed(NamedTuple):
     left: list[Finding]  # with their positions in the fixed content
 
 
+def _edits(findings: list[Finding]) -> set[Edit]:
+    groups = {id(finding.edits): finding.edits for finding in findings}  # the cache findings all share one group
+    return {edit for group in groups.values() for edit in group}
+
+
 def _rewrite(data: bytes, findings: list[Finding], selection: Selection) -> tuple[bytes, list[Finding]]:
     # libcst takes longer to import than a small project takes to scan, and most runs of a hook change nothing.
     from kvcompat.downstream.source.rewrite import add_install, apply_edits
 
     # One edit can uncover another: a cache class moved to its home module can then move to kvcompat.
-    while edits := {edit for finding in findings for edit in finding.edits}:
+    while edits := _edits(findings):
         if (edited := apply_edits(data, edits)) == data:
             break
         data, findings = edited, scan_source(edited, selection)

@@ -2,15 +2,19 @@
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from kvcompat.downstream.source.findings import Position
+from kvcompat.errors import CacheError
 
 Node = TypeVar("Node", bound=ast.AST)
+Key = TypeVar("Key")
+Answer = TypeVar("Answer")
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Located = ast.expr | ast.stmt | ast.alias | ast.arg
+MAX_ANCESTORS = 100
 
 
 class Module:
@@ -19,6 +23,7 @@ class Module:
         self.lines = lines
         self.parents: dict[ast.AST, ast.AST] = {}
         self._by_type: dict[type, list[Any]] = defaultdict(list)
+        self._answers: dict[object, Any] = {}
         queue: list[ast.AST] = [tree]
         for node in queue:
             self._by_type[type(node)].append(node)
@@ -29,6 +34,12 @@ class Module:
 
     def nodes(self, kind: type[Node]) -> list[Node]:
         return self._by_type[kind]
+
+    def once(self, question: Callable[["Module", Key], Answer], key: Key) -> Answer:
+        """Remembers an answer that takes a pass over the file, so that asking at every use stays linear."""
+        if (question, key) not in self._answers:
+            self._answers[question, key] = question(self, key)
+        return cast(Answer, self._answers[question, key])
 
     def start(self, node: Located) -> Position:
         return self._position(node.lineno, node.col_offset)
@@ -112,6 +123,10 @@ class Module:
         for known in found:
             bases = (self.classes.get(base.id) for base in known.bases if isinstance(base, ast.Name))
             found.extend(base for base in bases if base and base not in found)
+            if len(found) > MAX_ANCESTORS:
+                raise CacheError(
+                    f"the class {cls.name} has more ancestors in this file than the limit of {MAX_ANCESTORS}"
+                )
         return found
 
     def imported_bases(self, cls: ast.ClassDef) -> list[str]:

@@ -18,7 +18,8 @@ from kvcompat.downstream.source.removed_names import MODULE_ITSELF, TABLE
 CORE = """activations cache_utils configuration_utils deepspeed file_utils generation generation.beam_search
 generation.configuration_utils generation.logits_process generation.stopping_criteria generation.utils generation_utils
 integrations.deepspeed modeling_attn_mask_utils modeling_flash_attention_utils modeling_outputs modeling_rope_utils
-modeling_utils optimization pytorch_utils utils utils.generic utils.import_utils utils.model_parallel_utils"""
+modeling_utils onnx onnx.utils optimization pytorch_utils utils utils.generic utils.import_utils
+utils.model_parallel_utils generation.beam_constraints"""
 FAMILIES = """bart bloom clip cohere falcon gemma gemma2 glm gpt2 gpt_neox gptj llama mistral mixtral opt phi phi3 qwen2
 qwen2_moe qwen2_vl t5 whisper"""
 MODULES = [

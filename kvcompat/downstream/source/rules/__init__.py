@@ -13,6 +13,7 @@ from kvcompat.downstream.source.rules import (
     package_available,
     removed_import,
     rope_config,
+    rotary_call,
     sink_attach,
     star_import,
     tied_weights,
@@ -37,5 +38,6 @@ RULES = (
     tied_weights.RULE,
     rope_config.RULE,
     attention_forward.RULE,
+    rotary_call.RULE,
     upper_pin.RULE,
 )

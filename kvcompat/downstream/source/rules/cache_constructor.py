@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from kvcompat.downstream.source.caches import PROVIDED, Caches
 from kvcompat.downstream.source.module import (
     Module,
+    constant,
     library_name,
 )
 from kvcompat.downstream.source.releases import Releases, since
@@ -20,12 +21,11 @@ def _fault(name: str, call: ast.Call) -> tuple[str, Releases] | None:
         return "Cache() needs arguments", since("4.54")
     if name == "DynamicCache" and "num_hidden_layers" in keywords:
         return "DynamicCache no longer takes num_hidden_layers", since("4.50")
-    if name == "StaticCache" and len(call.args) > 2:
-        return "StaticCache no longer takes the batch size as its second argument", since("4.54")
-    if name == "StaticCache" and len(call.args) == 2 and "max_cache_len" in keywords:
+    has_third = len(call.args) > 2 and not isinstance(constant(call.args[2]), bool)  # a bool is `offloading`
+    if name == "StaticCache" and (has_third or (len(call.args) == 2 and "max_cache_len" in keywords)):
         return "StaticCache no longer takes the batch size as its second argument", since("4.54")
     if name == "StaticCache" and "batch_size" in keywords:
-        return "StaticCache does not take batch_size", since("4.51", "4.56")
+        return "StaticCache does not take batch_size", since("4.51", "4.54")
     if name == "QuantizedCache" and ("cache_config" in keywords or (len(call.args) == 1 and not keywords)):
         return "QuantizedCache no longer takes a cache config", since("4.54")
     return None
@@ -35,7 +35,7 @@ def check(module: Module, caches: Caches) -> Iterator[Break]:
     for call in module.nodes(ast.Call):
         name = library_name(module.resolve(call.func))
         if name in PROVIDED and (fault := _fault(name, call)):
-            restored = name == "Cache"
+            restored = name == "Cache" or (name == "StaticCache" and len(call.args) > 1)
             remedy = f"import {name} from kvcompat" + (f", or {INSTALL}" if restored else "")
             yield Break(call, *fault, remedy, caches.moves, restored)
 

@@ -31,7 +31,7 @@ def check(module: Module, caches: Caches) -> Iterator[Break]:
                     call, message, since("5.14"), "make a new cache, or call truncate(0) on kvcompat's", silent=True
                 )
             elif isinstance(length, int) or LENGTH.search(last_name(call.args[0])):
-                yield cache_break(call, "crop refuses a positive length", since("5.26"), caches)
+                yield cache_break(call, "crop refuses a positive length", since("5.20"), caches)
 
 
 RULE = Rule("KV205", "cache-crop", check)

@@ -28,6 +28,11 @@ def _is_taken_apart(module: Module, node: ast.AST) -> bool:
     return isinstance(parent, ast.Subscript | ast.Starred)
 
 
+def _holds_pair(module: Module, variable: str) -> bool:
+    uses: list[ast.Name | ast.Attribute] = [*module.names[variable], *module.attributes[variable]]
+    return any(isinstance(use.ctx, ast.Load) and _is_taken_apart(module, use) for use in uses)
+
+
 def _expects_pair(module: Module, call: ast.Call) -> bool:
     parent = module.parents[call]
     targets: list[ast.expr] = []
@@ -35,11 +40,7 @@ def _expects_pair(module: Module, call: ast.Call) -> bool:
         targets = parent.targets
     elif isinstance(parent, ast.AnnAssign | ast.NamedExpr):
         targets = [parent.target]
-    uses: list[ast.AST] = [call]
-    for target in targets:
-        named = module.names[target.id] if isinstance(target, ast.Name) else module.attributes[last_name(target)]
-        uses.extend(use for use in named if isinstance(use.ctx, ast.Load))
-    return any(_is_taken_apart(module, use) for use in uses)
+    return _is_taken_apart(module, call) or any(module.once(_holds_pair, last_name(target)) for target in targets)
 
 
 def _is_certainly_bool(module: Module, call: ast.Call) -> bool:

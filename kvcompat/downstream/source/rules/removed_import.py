@@ -12,7 +12,7 @@ from kvcompat.downstream.source.module import (
 )
 from kvcompat.downstream.source.releases import since
 from kvcompat.downstream.source.removed_names import MODULE_ITSELF, removals
-from kvcompat.downstream.source.restored import is_restored
+from kvcompat.downstream.source.restored import is_importable, is_restored
 from kvcompat.downstream.source.rules.rule import INSTALL, Break, Rule
 
 SINK_RAISES = since("4.53")  # the name outlives the class, whose constructor raises until 5.0 removes it
@@ -30,6 +30,10 @@ def _uses(module: Module) -> Iterator[tuple[Located, str, bool]]:
             yield attribute, origin, False
 
 
+def _is_called(module: Module, origin: str) -> bool:
+    return any(module.resolve(call.func) == origin for call in module.nodes(ast.Call))
+
+
 def check(module: Module, caches: Caches) -> Iterator[Break]:
     for node, origin, is_from_import in _uses(module):
         parent, _, name = origin.rpartition(".")
@@ -45,6 +49,8 @@ def check(module: Module, caches: Caches) -> Iterator[Break]:
         elif name in PROVIDED:
             remedy = "import it from kvcompat" + (f", or {INSTALL}" if restored else "")
             edits = caches.moves
+        elif is_importable(origin) and not module.once(_is_called, origin):
+            remedy, restored = f"remove the use, or {INSTALL}", True
         else:
             remedy = INSTALL if restored else "remove the use, or copy the definition from the last release that has it"
         yield Break(node, f"{origin} is gone", releases, remedy, edits, restored)

@@ -10,8 +10,7 @@ from kvcompat.downstream.source.module import (
     Module,
 )
 from kvcompat.downstream.source.removed_names import removals
-from kvcompat.downstream.source.restored import is_restored
-from kvcompat.downstream.source.rules.rule import INSTALL, Break, Rule
+from kvcompat.downstream.source.rules.rule import Break, Rule
 
 PUBLIC = re.compile(r"[A-Z]\w*(Model|For[A-Z]\w+)|__\w+__")
 
@@ -29,14 +28,16 @@ def _unbound(module: Module) -> list[str]:
 
 
 def check(module: Module, caches: Caches) -> Iterator[Break]:
-    for statement in module.nodes(ast.ImportFrom):
-        removal = removals().get((statement.module or "", statement.names[0].name))
-        if removal and not statement.level and statement.names[0].name == "*" and (names := _unbound(module)):
-            listed = ", ".join(names[:5]) + (" and more" if len(names) > 5 else "")
-            message = f"the star import brings only the public models, and this file also uses {listed}"
-            restored = is_restored(f"{statement.module}.*")
-            remedy = "import each name explicitly" + (f", or {INSTALL}" if restored else "")
-            yield Break(statement.names[0], message, removal.releases, remedy, restored=restored)
+    stars = [
+        (statement.names[0], removal.releases)
+        for statement in module.nodes(ast.ImportFrom)
+        if statement.names[0].name == "*" and not statement.level
+        if (removal := removals().get((statement.module or "", "*")))
+    ]
+    if stars and (names := _unbound(module)):
+        listed = ", ".join(names[:5]) + (" and more" if len(names) > 5 else "")
+        message = f"the star import brings only the public models, and this file also uses {listed}"
+        yield from (Break(star, message, releases, "import each name explicitly") for star, releases in stars)
 
 
 RULE = Rule("KV102", "star-import", check)

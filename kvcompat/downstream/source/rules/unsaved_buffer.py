@@ -15,6 +15,12 @@ from kvcompat.downstream.source.releases import since
 from kvcompat.downstream.source.rules.rule import INSTALL, Break, Rule
 
 
+def _is_refilled(module: Module, cls: ast.ClassDef) -> bool:
+    """transformers itself refills a rotary embedding that is written like its own."""
+    needed = {"original_inv_freq", "compute_default_rope_parameters"}
+    return "RotaryEmbedding" in cls.name and needed <= {*mentions(cls), *methods(cls)}
+
+
 def check(module: Module, caches: Caches) -> Iterator[Break]:
     if not model_classes(module):
         return
@@ -26,13 +32,9 @@ def check(module: Module, caches: Caches) -> Iterator[Break]:
             continue
         flags = [*call.args[2:], *(keyword.value for keyword in call.keywords if keyword.arg == "persistent")]
         name, owner = constant(call.args[0]), module.owner(call)
-        if [constant(flag) for flag in flags] != [False] or name in initialised or owner is None:
+        if [constant(flag) for flag in flags] != [False] or name in initialised:
             continue
-        # transformers itself refills a class named like this, given the attribute.
-        if "RotaryEmbedding" in owner.name and {"original_inv_freq", "compute_default_rope_parameters"} <= {
-            *mentions(owner),
-            *methods(owner),
-        }:
+        if owner is None or module.once(_is_refilled, owner):
             continue
         subject = f"the buffer {name!r}" if isinstance(name, str) else "this buffer"
         message = f"from_pretrained leaves {subject} uninitialised"

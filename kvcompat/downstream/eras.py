@@ -1,0 +1,69 @@
+"""Which conventions a model follows."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from transformers import PretrainedConfig, PreTrainedModel
+
+from kvcompat.downstream.functions import Traits, defined_by_foreign_class, enclosed, is_foreign_class, traits
+
+_CACHE_OBJECT_SIGNS = {"Cache", "DynamicCache", "from_legacy_cache", "get_seq_length", "get_usable_length"}
+_PREPARE = "prepare_inputs_for_generation"
+_uses_cache_objects: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
+
+
+def is_old_config(cls: type) -> bool:
+    """Whether a config class stands directly on `PretrainedConfig` and sets its fields as before 5.0."""
+    init = traits(vars(cls).get("__init__"))
+    modern = "rope_parameters" in {*init.parameters, *init.names}
+    return PretrainedConfig in cls.__bases__ and is_foreign_class(cls) and init.foreign and not modern
+
+
+def is_old_model(cls: Any) -> bool:
+    """Whether a model class has code of its own that shows no sign of being written for 5.0 or later."""
+    if not defined_by_foreign_class(cls, "forward") or "cache" in traits(cls.forward).parameters:
+        return False
+    for base in filter(is_foreign_class, cls.__mro__):
+        imported = getattr(getattr(sys.modules.get(base.__module__), "init", None), "__name__", None)
+        if isinstance(vars(base).get("_tied_weights_keys"), dict) or imported == "transformers.initialization":
+            return False
+    return True
+
+
+def uses_cache_objects(model: Any) -> bool:
+    """False for a model that knows its cache as tuples of tensors only."""
+    if model not in _uses_cache_objects:
+        forwards = (traits(module.forward) for module in model.modules())
+        shipped = [base for base in type(model).__mro__ if not is_foreign_class(base) and base is not PreTrainedModel]
+        inherited = (traits(vars(base).get("forward")) for base in shipped)
+        _uses_cache_objects[model] = any(
+            forward.names & _CACHE_OBJECT_SIGNS or {"update", "layer_idx"} <= forward.names
+            for forward in (*forwards, *inherited)
+        )
+    return _uses_cache_objects[model]
+
+
+def own_input_preparation(model: Any) -> Traits | None:
+    """The old function that picks each step's tokens and positions, or None if transformers does that."""
+    for function in _preparers(model):
+        found = traits(function)
+        if not found.foreign or {"next_sequence_length", "cache"} & set(found.parameters):
+            return None
+        if _PREPARE not in found.names and not any(_PREPARE in getattr(f, "__name__", "") for f in enclosed(function)):
+            return found
+    return None
+
+
+def _preparers(model: Any) -> Iterator[Any]:
+    """The functions that a call passes through, if each hands over to its base class or to an inner model."""
+    inner = [child for child in model.children() if isinstance(child, PreTrainedModel) and child.can_generate()]
+    for owner in (model, *type(model).__mro__):
+        if _PREPARE in vars(owner):
+            function = vars(owner)[_PREPARE]
+            if owner is model and not traits(function).foreign:
+                continue
+            yield function
+            if owner is not model and inner and "super" not in traits(function).names:
+                yield from _preparers(inner[0])

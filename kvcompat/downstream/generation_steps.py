@@ -1,0 +1,185 @@
+"""The points where `generate` calls into a model, translated for a model that speaks the old protocol."""
+
+from functools import partial, update_wrapper
+from typing import Any
+
+import torch
+from transformers import cache_utils
+
+import kvcompat
+from kvcompat.adapters.models import generate_keyword
+from kvcompat.downstream import eras
+from kvcompat.downstream.functions import defined_by_foreign_class, traits
+from kvcompat.downstream.tuples import Carrier, carried, is_tuple_cache, require_standard_layout, to_tuples, uncarried
+from kvcompat.errors import CacheError
+
+Kwargs = dict[str, Any]
+_STEP_HINTS = ("next_sequence_length", "is_first_iteration")
+
+
+def _renamed(kwargs: Kwargs, old: str, new: str) -> Kwargs:
+    return {new if key == old else key: value for key, value in kwargs.items()}
+
+
+def _call_with_accepted(function: Any, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **{key: value for key, value in kwargs.items() if traits(function).takes(key)})
+
+
+class OldSteps:
+    """One call of `generate`. `key` is the release's name for the cache, and `name` is the model's."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        parameters = traits(model.forward).parameters
+        self.name = next(
+            (n for n in ("past_key_values", "cache_params", "state") if n in parameters), "past_key_values"
+        )
+        self.key = generate_keyword(self.name)
+        self.own_preparation = eras.own_input_preparation(model)
+        self.cache_position: torch.Tensor | None = None
+        self.is_assistant = self.rolls_back = False
+        self.prompt_ids = 0  # how many of `input_ids` the `inputs_embeds` stand for
+        # `generate` reads the signature of this one
+        self.prepare_inputs_for_generation = update_wrapper(partial(self._prepare), model.prepare_inputs_for_generation)
+
+    def _validate_model_kwargs(self, model_kwargs: Kwargs) -> None:
+        name = self.key if self.key in traits(self.model.forward).parameters else self.name
+        self.model._validate_model_kwargs(_renamed(model_kwargs, self.key, name))
+
+    def _valid_auto_compile_criteria(self, *args: Any) -> bool:
+        """Old forwards were not written to be compiled."""
+        return not traits(self.model.forward).foreign and bool(self.model._valid_auto_compile_criteria(*args))
+
+    def _prepare_position_ids_for_generation(self, *args: Any, **kwargs: Any) -> Any:
+        """Old code takes `position_ids` for the user's, and does not cut them to the step's tokens."""
+        return None if self.own_preparation else self.model._prepare_position_ids_for_generation(*args, **kwargs)
+
+    def _prepare_cache_for_generation(self, config: Any, model_kwargs: Kwargs, *args: Any, **kwargs: Any) -> None:
+        if model_kwargs.get("position_ids") is None:
+            model_kwargs.pop("position_ids", None)
+        mode, rows, length, *_ = *args, *kwargs.values()
+        if model_kwargs.get("attention_mask") is None and getattr(config, "_mask_length", None):
+            shape = (rows * max(config.num_beams, config.num_return_sequences), config._mask_length)
+            model_kwargs["attention_mask"] = torch.ones(shape, dtype=torch.long, device=self.model.device)
+        self.is_assistant = bool(getattr(config, "is_assistant", False))
+        self.rolls_back = self.is_assistant or mode == "assisted_generation"
+
+        prepare, given = self.model._prepare_cache_for_generation, model_kwargs.get(self.key)
+        if traits(prepare).foreign:
+            if "device" in traits(prepare).parameters:
+                args, kwargs = (None, rows, length, self.model.device), {}
+            model_kwargs.update({self.name: model_kwargs.pop(self.key)} if self.key in model_kwargs else {})
+            prepare(config, model_kwargs, *args, **kwargs)
+            model_kwargs.update({self.key: model_kwargs.pop(self.name)} if self.name in model_kwargs else {})
+        elif given is None and config.use_cache is not False and self._expects_hybrid_cache(config):
+            batch = rows * max(config.num_beams, config.num_return_sequences)
+            model_kwargs[self.key] = kvcompat.HybridCache(self.model.config, batch, length + 1)
+        elif isinstance(given, cache_utils.Cache) or (given is None and self._expects_cache(config)):
+            prepare(config, model_kwargs, *args, **kwargs)
+            if given is None and traits(self.model.forward).foreign:
+                self._keep_every_token(model_kwargs)
+        if self.name == "past_key_values" and (model_kwargs.get(self.key) is not None or self.rolls_back):
+            past = model_kwargs.get(self.key)
+            model_kwargs[self.key] = Carrier() if past is None else carried(past)
+
+    def _expects_hybrid_cache(self, config: Any) -> bool:
+        names = traits(getattr(self.model.base_model, "_update_causal_mask", None)).names
+        asked = "hybrid" in (config.cache_implementation, self.model.generation_config.cache_implementation)
+        return traits(self.model.forward).foreign and (asked or "HybridCache" in names)
+
+    def _expects_cache(self, config: Any) -> bool:
+        """Before 4.42 the first step had no cache, and old code takes any cache to mean that the prompt is done."""
+        if self.name != "past_key_values":
+            return False
+        if config.cache_implementation is not None:
+            return True
+        if not eras.uses_cache_objects(self.model):
+            return False
+        if self.own_preparation is None:
+            return True
+        reorders_tuples = defined_by_foreign_class(type(self.model), "_reorder_cache")
+        return "cache_position" in self.own_preparation.parameters and not reorders_tuples
+
+    def _keep_every_token(self, model_kwargs: Kwargs) -> None:
+        """Old attention applies its sliding window itself, and builds masks for all the tokens seen."""
+        made = model_kwargs.get(self.key)
+        if type(made) is cache_utils.DynamicCache and not getattr(self.model.config, "layer_types", None):
+            model_kwargs[self.key] = cache_utils.DynamicCache() if not getattr(made, "offloading", False) else made
+
+    def _prepare(self, input_ids: torch.Tensor, **kwargs: Any) -> Kwargs:
+        prepare, given = self.model.prepare_inputs_for_generation, kwargs.pop(self.key, None)
+        past = uncarried(given)
+        as_tuples = isinstance(past, cache_utils.Cache) and not eras.uses_cache_objects(self.model)
+        if past is None and "next_sequence_length" in kwargs:
+            kwargs["next_sequence_length"] = None
+        if kwargs.get("cache_position") is None and self.name == "past_key_values":
+            kwargs["cache_position"] = self._positions(input_ids, kwargs)
+        self.cache_position = kwargs.get("cache_position")
+        if past is not None or self.name in traits(prepare).parameters:
+            kwargs[self.name] = to_tuples(past) if as_tuples else past
+        if not traits(prepare).foreign or "cache" in traits(prepare).parameters:
+            kwargs = _renamed(kwargs, self.name, self.key)
+        inputs = dict(_call_with_accepted(prepare, input_ids, **kwargs))
+        if self.name not in inputs:
+            inputs = _renamed(inputs, self.key, self.name)
+        elif self.key != self.name:
+            inputs.pop(self.key, None)
+        if as_tuples:
+            inputs[self.name] = past
+        if not self.own_preparation and "cache_position" not in traits(self.model.forward).parameters:
+            inputs.pop("cache_position", None)
+        return {key: value for key, value in inputs.items() if key not in _STEP_HINTS}
+
+    def _positions(self, input_ids: torch.Tensor, kwargs: Kwargs) -> torch.Tensor:
+        """The `cache_position` of this step."""
+        decoder = "decoder_" if self.model.config.is_encoder_decoder else ""
+        embeds, mask = kwargs.get(f"{decoder}inputs_embeds"), kwargs.get(f"{decoder}attention_mask")
+        given = input_ids.shape[1]
+        if embeds is not None:
+            self.prompt_ids = given if self.cache_position is None else self.prompt_ids
+            given += embeds.shape[1] - self.prompt_ids
+        total = mask.shape[1] if mask is not None and mask.ndim == 2 else given
+        return torch.arange(total - (kwargs.get("next_sequence_length") or given), total, device=input_ids.device)
+
+    def __call__(self, **inputs: Any) -> Any:
+        if not traits(self.model.forward).foreign:
+            inputs = _renamed(inputs, self.name, self.key)
+        outputs = self.model(**inputs)
+        past = getattr(outputs, self.name, None) if self.name in outputs else None
+        if self.rolls_back and past is not None:
+            if type(past) in (tuple, list) and self.cache_position is not None:
+                tokens = int(self.cache_position[-1]) + 1
+                require_standard_layout(past, self.model, len(outputs.logits), tokens, "take back drafted tokens")
+            outputs[self.name] = outputs[self.key] = carried(past)
+        return outputs
+
+    def _update_model_kwargs_for_generation(self, outputs: Any, model_kwargs: Kwargs, **options: Any) -> Kwargs:
+        update = self.model._update_model_kwargs_for_generation
+        tracked = model_kwargs.get("cache_position")
+        if traits(update).foreign:
+            old_kwargs = {"cache_position": self.cache_position, **_renamed(model_kwargs, self.key, self.name)}
+            model_kwargs = _renamed(_call_with_accepted(update, outputs, old_kwargs, **options), self.name, self.key)
+            if tracked is None:
+                model_kwargs.pop("cache_position", None)
+            elif model_kwargs.get("cache_position") is tracked:
+                model_kwargs["cache_position"] = tracked[-1:] + options.get("num_new_tokens", 1)
+        else:
+            model_kwargs = update(outputs, model_kwargs, **options)
+        if self.name in outputs and (model_kwargs.get(self.key) is None or not traits(update).foreign):
+            model_kwargs[self.key] = outputs[self.name]
+        if model_kwargs.get(self.key) is None:
+            model_kwargs.pop(self.key, None)
+        elif self.name == "past_key_values":
+            model_kwargs[self.key] = carried(model_kwargs[self.key])
+        return model_kwargs
+
+    def _reorder_cache(self, past: Any, beams: torch.Tensor) -> Any:
+        past, own = uncarried(past), defined_by_foreign_class(type(self.model), "_reorder_cache")
+        if isinstance(past, cache_utils.Cache) or (not own and hasattr(past, "reorder_cache")):
+            past.reorder_cache(beams)
+            return past
+        if own:
+            return carried(self.model._reorder_cache(past, beams))
+        if not is_tuple_cache(past) or len(past[0][0]) != len(beams):
+            raise CacheError(f"{type(self.model).__name__} needs a `_reorder_cache` method for beam search")
+        return Carrier(tuple(tuple(tensor[beams.to(tensor.device)] for tensor in layer) for layer in past))

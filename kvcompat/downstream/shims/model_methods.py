@@ -1,0 +1,80 @@
+"""Methods and flags that old models inherited from `PreTrainedModel`."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, modeling_attn_mask_utils
+
+from kvcompat.downstream.callers import foreign_caller
+from kvcompat.downstream.functions import is_foreign_class
+from kvcompat.downstream.patches import Patches
+
+
+def mask_methods(patches: Patches) -> None:
+    """`get_head_mask`, `get_extended_attention_mask` and `invert_attention_mask` exist."""
+    patches.add(PreTrainedModel, "get_head_mask", _head_mask)
+    patches.add(PreTrainedModel, "get_extended_attention_mask", _extended_mask)
+    patches.add(PreTrainedModel, "invert_attention_mask", _inverted_mask)
+
+
+def _head_mask(model: Any, head_mask: Tensor | None, num_hidden_layers: int, is_attention_chunked: bool = False) -> Any:
+    if head_mask is None:
+        return [None] * num_hidden_layers
+    if head_mask.ndim < 3:
+        head_mask = head_mask.expand(num_hidden_layers, -1)[:, None, :, None, None]
+    return (head_mask[..., None] if is_attention_chunked else head_mask).to(model.dtype)
+
+
+def _inverted_mask(model: Any, encoder_attention_mask: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    mask, dtype = encoder_attention_mask, dtype or model.dtype
+    mask = mask[:, None] if mask.ndim == 3 else mask[:, None, None]
+    return (1 - mask.to(dtype)) * torch.finfo(dtype).min
+
+
+def _extended_mask(
+    model: Any, attention_mask: Tensor, input_shape: Any, device: Any = None, dtype: Any = None
+) -> Tensor:
+    if attention_mask.ndim == 2 and getattr(model.config, "is_decoder", False):
+        new, total = input_shape[1], attention_mask.shape[1]
+        attention_mask = attention_mask[:, None] * attention_mask.new_ones(new, total).tril(total - new)
+    return _inverted_mask(model, attention_mask, dtype)
+
+
+def support_flags(patches: Patches) -> None:
+    """`_supports_flash_attn_2` still counts, and a flag may be a property that asks a part built later."""
+
+    def visit(cls: Any) -> None:
+        for old, new in (("_supports_sdpa", "_supports_sdpa"), ("_supports_flash_attn_2", "_supports_flash_attn")):
+            flag = vars(cls).get(old) if is_foreign_class(cls) else None
+            if isinstance(flag, property):
+                patches.set(cls, old, property(partial(_ask, flag)))
+            if flag and new not in vars(cls):
+                patches.set(cls, new, vars(cls)[old])
+
+    patches.each_subclass(PreTrainedModel, visit)
+
+
+def _ask(flag: property, model: Any) -> Any:
+    """Old releases read the flag from the class, where a property is true."""
+    try:
+        return flag.__get__(model)
+    except AttributeError:
+        return True
+
+
+def window_width(patches: Patches) -> None:
+    """For a checkpoint saved before 4.39, the mask helpers count the current token as part of the sliding window."""
+
+    def mask(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 5:
+            args, kwargs = args[:4], {"sliding_window": args[4]}
+        if (kwargs.get("sliding_window") or 0) > 1 and (caller := foreign_caller()) is not None:
+            saved_by = getattr(getattr(caller.f_locals.get("self"), "config", None), "transformers_version", None)
+            if saved_by and [int(number) for number in saved_by.split(".")[:2]] < [4, 39]:
+                kwargs["sliding_window"] -= 1
+        return original(*args, **kwargs)
+
+    for name in ("_prepare_4d_causal_attention_mask", "_prepare_4d_causal_attention_mask_for_sdpa"):
+        patches.wrap(modeling_attn_mask_utils, name, mask)

@@ -27,7 +27,7 @@ class M({bases}):
         return dict(input_ids=input_ids)
 model = M(config)
 model.scale = torch.nn.Parameter(torch.ones(1))
-model.generate(torch.ones(1, 2, dtype=torch.long), max_new_tokens=1)
+model.generate(torch.ones(1, 2, dtype=torch.long), max_new_tokens=1, use_cache=True)
 """
 LLAMA = "import torch, transformers.models.llama.modeling_llama as m\n"
 BUILT_IN = "LlamaForCausalLM"
@@ -65,7 +65,7 @@ PROGRAMS = [
     ("4.36", GENERATE.format(bases="PreTrainedModel, GenerationMixin", expectation=NO_CACHE)),
     ("4.36", GENERATE.format(bases=BUILT_IN, expectation="'position_ids' not in kwargs")),
     ("4.40", GENERATE.format(bases=BUILT_IN, expectation="cache_position is not None")),
-    ("4.42", GENERATE.format(bases=BUILT_IN, expectation="past_key_values is not None")),
+    ("4.42", GENERATE.format(bases=BUILT_IN, expectation="'cache' not in kwargs")),
     (
         "4.36",
         "from transformers import PreTrainedModel\n"

@@ -71,7 +71,7 @@ CASES = [
     (
         "KV302",
         MODEL + "class M(PreTrainedModel, GenerationMixin):\n" + PREPARE.format(", past_key_values", 1),
-        "from 4.54",
+        "from 4.54 until 5.0 and from 5.1",
     ),
     ("KV303", T + "self.get_head_mask(None, 2)", "from 5.0"),
     ("KV303", T + "def get_head_mask(self): return super().get_head_mask()", "from 5.0"),

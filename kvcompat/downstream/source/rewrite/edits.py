@@ -6,7 +6,7 @@ import libcst as cst
 
 from kvcompat.downstream.source.findings import Edit, MoveImport, TakeAvailability
 from kvcompat.downstream.source.rewrite.imports import split_import
-from kvcompat.downstream.source.rewrite.tree import BY_HAND, Ranges, comments, parse, position
+from kvcompat.downstream.source.rewrite.tree import BY_HAND, Ranges, comments, parse, position, ranges_of
 from kvcompat.errors import CacheError
 
 TIGHT_EQUAL = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
@@ -72,5 +72,5 @@ def _refuse_lost_comments(
 
 
 def apply_edits(data: bytes, edits: Collection[Edit]) -> bytes:
-    tree, ranges = parse(data)
-    return tree.visit(_Editor(edits, ranges)).bytes
+    tree = parse(data)
+    return tree.visit(_Editor(edits, ranges_of(tree))).bytes

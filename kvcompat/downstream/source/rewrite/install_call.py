@@ -1,6 +1,8 @@
 """Adds `kvcompat.install()` to a file."""
 
 import ast
+from bisect import bisect_right
+from itertools import accumulate
 
 import libcst as cst
 
@@ -50,8 +52,11 @@ def add_install(data: bytes, first_need: Position) -> bytes:
     line, has_import = _anchor(module, first_need)
     if _must_stay_first(module, line):
         return data
-    tree, ranges = parse(data)
-    index = next(index for index, statement in enumerate(tree.body) if ranges[statement].end.line >= line)
+    tree = parse(data)
+    # libcst has one node for a line of several statements. Counting them spares its slow pass for positions.
+    above = sum((node.end_lineno or node.lineno) < line for node in module.body)
+    sizes = (len(node.body) if isinstance(node, cst.SimpleStatementLine) else 1 for node in tree.body)
+    index = bisect_right(list(accumulate(sizes)), above)
     anchor = tree.body[index]
     call = cst.SimpleStatementLine(
         [cst.Expr(cst.parse_expression("kvcompat.install()"))], [cst.EmptyLine()] * bool(index or not has_import)

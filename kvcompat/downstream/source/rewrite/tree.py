@@ -13,7 +13,7 @@ BY_HAND = "mend by hand what `kvcompat scan` lists"
 Ranges = Mapping[cst.CSTNode, CodeRange]
 
 
-def parse(data: bytes) -> tuple[cst.Module, Ranges]:
+def parse(data: bytes) -> cst.Module:
     try:
         tree = cst.parse_module(data)
     except (cst.ParserSyntaxError, cst.CSTValidationError) as error:
@@ -22,7 +22,11 @@ def parse(data: bytes) -> tuple[cst.Module, Ranges]:
         tree = tree.with_changes(has_trailing_newline=True)
     if tree.bytes != data:
         raise CacheError(f"libcst would change its layout in places that need no fix; {BY_HAND}")
-    return tree, MetadataWrapper(tree, unsafe_skip_copy=True).resolve(PositionProvider)
+    return tree
+
+
+def ranges_of(tree: cst.Module) -> Ranges:
+    return MetadataWrapper(tree, unsafe_skip_copy=True).resolve(PositionProvider)
 
 
 def position(place: CodePosition) -> Position:

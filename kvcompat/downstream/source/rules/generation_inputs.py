@@ -23,7 +23,8 @@ def _keeps_tuples(module: Module, function: ast.FunctionDef) -> bool:
 def _first_fault(module: Module, function: ast.FunctionDef) -> tuple[str, Releases]:
     used = mentions(function)
     if _keeps_tuples(module, function):
-        return "generate starts with an empty Cache, where this model expects None or tuples", since("4.54")
+        releases = since("4.54", "5.0", "5.1")  # 5.0 alone leaves the first cache to the model
+        return "generate starts with an empty Cache, where this model expects None or tuples", releases
     if "super" not in used and "cache_position" in used & parameters(function):
         return "generate no longer passes cache_position, nor from 5.24 past_key_values", since("5.4")
     if "super" not in used and "position_ids" in used:

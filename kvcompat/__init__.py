@@ -9,13 +9,51 @@ from typing import TYPE_CHECKING
 from kvcompat.errors import CacheError as CacheError
 
 if TYPE_CHECKING:
+    from kvcompat.attention.attachment import detach as detach
+    from kvcompat.caches.attaching import attach as attach
+    from kvcompat.caches.base import Cache as Cache
+    from kvcompat.caches.compressed import CompressedCache as CompressedCache
+    from kvcompat.caches.dynamic import DynamicCache as DynamicCache
+    from kvcompat.caches.dynamic import OffloadedCache as OffloadedCache
+    from kvcompat.caches.encoder_decoder import EncoderDecoderCache as EncoderDecoderCache
+    from kvcompat.caches.files import load as load
+    from kvcompat.caches.quantized import QuantizedCache as QuantizedCache
+    from kvcompat.caches.repeat import DynamicCacheWithRepeat as DynamicCacheWithRepeat
+    from kvcompat.caches.rolling import RollingCache as RollingCache
+    from kvcompat.caches.rolling import SinkCache as SinkCache
+    from kvcompat.caches.static import HybridCache as HybridCache
+    from kvcompat.caches.static import OffloadedStaticCache as OffloadedStaticCache
+    from kvcompat.caches.static import SlidingWindowCache as SlidingWindowCache
+    from kvcompat.caches.static import StaticCache as StaticCache
+    from kvcompat.compression.evidence import Evidence as Evidence
     from kvcompat.downstream.installer import install as install
     from kvcompat.downstream.installer import uninstall as uninstall
+    from kvcompat.storage.journal import checkpoint as checkpoint
+    from kvcompat.verification.verifier import verify as verify
 
 _HOMES = {
+    "Cache": "caches.base",
     "CacheError": "errors",
+    "CompressedCache": "caches.compressed",
+    "DynamicCache": "caches.dynamic",
+    "DynamicCacheWithRepeat": "caches.repeat",
+    "EncoderDecoderCache": "caches.encoder_decoder",
+    "Evidence": "compression.evidence",
+    "HybridCache": "caches.static",
+    "OffloadedCache": "caches.dynamic",
+    "OffloadedStaticCache": "caches.static",
+    "QuantizedCache": "caches.quantized",
+    "RollingCache": "caches.rolling",
+    "SinkCache": "caches.rolling",
+    "SlidingWindowCache": "caches.static",
+    "StaticCache": "caches.static",
+    "attach": "caches.attaching",
+    "checkpoint": "storage.journal",
+    "detach": "attention.attachment",
     "install": "downstream.installer",
+    "load": "caches.files",
     "uninstall": "downstream.installer",
+    "verify": "verification.verifier",
 }
 __all__ = sorted(_HOMES)
 

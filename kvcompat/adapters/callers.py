@@ -1,0 +1,67 @@
+"""What a model does not tell its cache, read from the call stack.
+
+No release says whether an update comes from a model, which mask that model will apply, or whether a mask is built for
+a compiled step. Nothing here runs inside a compiled graph.
+"""
+
+import sys
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def model_frame() -> FrameType | None:
+    """The frame of the modelling file that called `update`, or None if something else did."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        module = frame.f_globals.get("__name__") or ""
+        if frame.f_code.co_name != "update" and not module.startswith("kvcompat."):
+            return frame if "modeling" in module else None
+        frame = frame.f_back
+    return None
+
+
+def calling_config(frame: FrameType) -> Any:
+    return getattr(frame.f_locals.get("self"), "config", None)
+
+
+def left_padding(frame: FrameType) -> Tensor | None:
+    """For each row, how many columns the calling attention's mask hides from the start; None if there is no mask."""
+    mask = frame.f_locals.get("attention_mask")
+    if not isinstance(mask, Tensor) or mask.ndim not in (2, 4):
+        return None
+    if mask.ndim == 2:
+        visible = mask != 0
+    else:
+        # A real token sees itself. In the first step, where this is asked, that is the diagonal.
+        own = mask[:, 0].diagonal(dim1=1, dim2=2)
+        visible = own if own.dtype == torch.bool else own > torch.finfo(own.dtype).min / 2
+    return (visible.cumsum(1) == 0).sum(1)
+
+
+def has_position_bias(frame: FrameType) -> bool:
+    """Whether the calling attention adds a bias for each column to its scores, as ALiBi and T5 do."""
+    names = frame.f_locals
+    return names.get("alibi") is not None or "position_bias" in names
+
+
+def mask_is_for_compiled_step() -> bool:
+    """Whether `generate` is building a mask ahead of a forward pass that it will run compiled."""
+    frame: FrameType | None = sys._getframe(1)
+    for _ in range(16):
+        if frame is None or frame.f_code.co_name == "forward":
+            break
+        if frame.f_code.co_name == "prepare_inputs_for_generation" and "self" in frame.f_locals:
+            return _is_compiled(frame.f_locals["self"])
+        frame = frame.f_back
+    return False
+
+
+def _is_compiled(model: Any) -> bool:
+    forward = model.forward
+    while not hasattr(forward, "_torchdynamo_orig_callable") and hasattr(forward, "__wrapped__"):
+        forward = forward.__wrapped__
+    whole = getattr(model, "_compiled_call_impl", None) or getattr(model, "_compiled_call", None)
+    return hasattr(forward, "_torchdynamo_orig_callable") or whole is not None

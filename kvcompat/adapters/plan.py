@@ -1,0 +1,117 @@
+"""Which layers a model's config calls for."""
+
+from typing import Any, NamedTuple
+
+from kvcompat.adapters import upstream
+from kvcompat.errors import CacheError
+
+_SLIDING = ("sliding_attention", "chunked_attention")
+_PLAIN = ("DynamicLayer", "DynamicSlidingWindowLayer")
+
+
+class Planned(NamedTuple):
+    window: int | None = None
+    foreign: Any = None
+    """transformers' own layer, if it holds more than keys and values."""
+
+
+def text_config(config: Any) -> Any:
+    if not hasattr(config, "to_dict"):
+        raise CacheError(f"config must be a model's config, such as model.config, not {type(config).__name__}")
+    try:
+        return config.get_text_config(decoder=True)
+    except (AttributeError, TypeError):  # before 4.45
+        return getattr(config, "text_config", config)
+
+
+def layer_count(config: Any) -> int:
+    config = text_config(config)
+    names = ("decoder_layers", "num_decoder_layers", "num_hidden_layers")
+    return next((getattr(config, name) for name in names if getattr(config, name, None)), 0)
+
+
+def from_stock(layers: list[Any]) -> list[Planned]:
+    return [
+        Planned(getattr(layer, "sliding_window", None)) if type(layer).__name__ in _PLAIN else Planned(foreign=layer)
+        for layer in layers
+    ]
+
+
+def plan(config: Any) -> list[Planned]:
+    if not upstream.BUILDS_LAYERS:
+        return [Planned(window) for window in _windows(text_config(config), layer_count(config))]
+    text_config(config)
+    layers = from_stock(upstream.DynamicCache(config=config).layers)
+    if layers and getattr(config, "is_encoder_decoder", False):  # some releases count the encoder's layers
+        layers += [Planned()] * (layer_count(config) - len(layers))
+    return layers
+
+
+def static_plan(config: Any, max_cache_len: int) -> list[Planned]:
+    layers = plan(config) or [Planned()] * layer_count(config)
+    if any(layer.foreign is not None for layer in layers):
+        stock = upstream.StaticCache(config=config, max_cache_len=max_cache_len).layers
+        return [mine if mine.foreign is None else Planned(foreign=its) for mine, its in zip(layers, stock, strict=True)]
+    return layers
+
+
+def _windows(config: Any, count: int) -> list[int | None]:
+    """Before 4.56. Where the config is unclear the answer is None: keeping every token is always right."""
+    window = getattr(config, "sliding_window", None)
+    if types := getattr(config, "layer_types", None):
+        window = window or getattr(config, "attention_chunk_size", None)
+        return [window if kind in _SLIDING else None for kind in types]
+    if getattr(config, "cache_implementation", None) == "hybrid":
+        period = getattr(config, "sliding_window_pattern", 2)
+        return [window if (index + 1) % period else None for index in range(count)]
+    unclear = hasattr(config, "use_sliding_window") or hasattr(config, "sliding_window_pattern")
+    return [None if unclear else window] * count
+
+
+def has_local_attention(config: Any) -> bool:
+    config = text_config(config)
+    if types := getattr(config, "layer_types", None):
+        return any(kind != "full_attention" for kind in types)
+    names = ("sliding_window", "attention_chunk_size", "window_size")
+    return getattr(config, "use_sliding_window", True) and any(getattr(config, name, None) for name in names)
+
+
+def has_chunked_attention(config: Any) -> bool:
+    return bool(getattr(text_config(config), "attention_chunk_size", None))
+
+
+def cuts_its_masks(config: Any) -> bool:
+    """Whether this is Gemma 2 or its kin up to 4.52, whose sliding layers cut the mask to one window."""
+    return not upstream.ASKS_MASK_SIZES and getattr(text_config(config), "cache_implementation", None) == "hybrid"
+
+
+def stable_positions(config: Any) -> float:
+    """Up to this length, a key does not depend on how long the text is: past it, some rotary embeddings rescale."""
+    config = text_config(config)
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    for each in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        kind = str(each.get("rope_type") or each.get("type"))
+        if "dynamic" in kind:
+            return float(config.max_position_embeddings)
+        if kind in ("longrope", "su"):
+            name = "original_max_position_embeddings"
+            return float(each.get(name) or getattr(config, name, config.max_position_embeddings))
+    return float("inf")
+
+
+def has_special_layers(config: Any) -> bool:
+    """Whether a cache without this config would lack layers that the model needs."""
+    types = getattr(text_config(config), "layer_types", None) or ()
+    return upstream.BUILDS_LAYERS and any(kind not in ("full_attention", *_SLIDING) for kind in types)
+
+
+def idle_layers(config: Any) -> int:
+    """How many of the last layers read another layer's keys, and so may be missing from a cache."""
+    return getattr(text_config(config), "num_kv_shared_layers", 0) or 0
+
+
+def last_position(config: Any) -> float:
+    """How many positions the model was made for."""
+    config = text_config(config)
+    limits = (getattr(config, name, None) for name in ("max_target_positions", "max_position_embeddings"))
+    return next((float(limit) for limit in limits if isinstance(limit, int) and limit > 0), float("inf"))

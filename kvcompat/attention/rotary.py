@@ -1,0 +1,104 @@
+"""Find out how a model rotates its keys, by watching it, so that keys and queries can be moved to other positions."""
+
+from itertools import product
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvcompat.adapters import models, plan
+from kvcompat.attention.step import Managed, Step
+from kvcompat.errors import CacheError
+
+_TOLERANCE = 0.1
+_PROBE_TOKENS = 4
+
+
+class Rotation(NamedTuple):
+    frequencies: tuple[float, ...]
+    interleaved: bool
+    """Whether a pair is two neighbours, or one channel from each half."""
+    trailing: bool
+    """Whether the rotated channels are the last of a head, or the first."""
+
+    def table(self, shifts: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Cosines and sines for (rows, tokens) shifts. Angles are float64, so a huge shift is as exact as a small one."""
+        angles = shifts.cpu().double()[:, None, :, None] * torch.tensor(self.frequencies, dtype=torch.float64)
+        return angles.cos().float().to(device, non_blocking=True), angles.sin().float().to(device, non_blocking=True)
+
+    def apply(self, tensor: Tensor, table: tuple[Tensor, Tensor]) -> Tensor:
+        (cos, sin), width = table, 2 * len(self.frequencies)
+        start = tensor.shape[3] - width if self.trailing else 0
+        part = tensor[..., start : start + width].float()
+        x, y = (part[..., 0::2], part[..., 1::2]) if self.interleaved else part.chunk(2, 3)
+        pair = [x * cos - y * sin, y * cos + x * sin]
+        turned = (torch.stack(pair, 4).flatten(3) if self.interleaved else torch.cat(pair, 3)).to(tensor.dtype)
+        if width == tensor.shape[3]:
+            return turned
+        return torch.cat([tensor[..., :start], turned, tensor[..., start + width :]], 3)
+
+
+def rotations(step: Step, positions: int, blank: Managed) -> dict[int, Rotation | None]:
+    """Each attention layer's rotation; None in a layer that has none. `blank` is an empty growing cache."""
+    entry = step.entry
+    tables = [
+        table for name, table in entry.model.named_buffers() if name.endswith("inv_freq") and "original" not in name
+    ]
+    key = positions, *((table.data_ptr(), table.dtype) for table in tables)
+    if key not in entry.attachment.rotations:
+        if positions > plan.stable_positions(entry.config):
+            raise CacheError(
+                f"this model rescales its rotary embedding past {plan.stable_positions(entry.config):.0f} positions; "
+                "use a window_length no larger than that"
+            )
+        entry.attachment.rotations = {key: _observe(step, positions, blank, tables)}
+    found: dict[int, Rotation | None] = entry.attachment.rotations[key]
+    return found
+
+
+def _observe(step: Step, positions: int, blank: Managed, tables: list[Tensor]) -> dict[int, Rotation | None]:
+    """A token alone attends to itself, so at every position it has the same keys, but for their rotation."""
+    entry, model = step.entry, step.entry.model
+    refusal = CacheError(
+        f"SinkCache counts positions inside its window, which needs rotary position embeddings. {type(model).__name__} "
+        "has learned absolute positions, or another kind that cannot be moved; use RollingCache within its length"
+    )
+    if "position_ids" not in entry.parameters or not tables:
+        raise refusal
+    shifts = torch.tensor([0, 1, positions // 3, positions - 1]).repeat_interleave(_PROBE_TOKENS)[:, None]
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    ids = (torch.arange(len(shifts)) % _PROBE_TOKENS + 1)[:, None] * vocabulary // (_PROBE_TOKENS + 4)
+    inputs = {"input_ids": ids.to(step.tokens.device), "position_ids": shifts.to(step.tokens.device), "use_cache": True}
+    inputs |= {name: 1 for name in models.LAST_LOGITS[:1] if name in entry.parameters}
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        with torch.no_grad():
+            model.eval()
+            entry.step(inputs, blank, None)
+    finally:
+        for module, mode in modes:
+            module.training = mode
+    spectra = {tuple(table.double().mul(sign).tolist()) for table in tables if table.ndim == 1 for sign in (1, -1)}
+    candidates = [Rotation(*each) for each in product(sorted(spectra), (False, True), (False, True))]
+    found = {}
+    for index, store in enumerate(blank._stores()):
+        keys = store.tensor(0)
+        if keys is not None:
+            error, found[index] = min(_fits(keys.float().cpu(), shifts, candidates), key=lambda fit: fit[0])
+            if not error < _TOLERANCE:
+                raise refusal
+    if not any(found.values()):
+        raise refusal
+    return found
+
+
+def _fits(keys: Tensor, shifts: Tensor, candidates: list[Rotation]) -> list[tuple[float, Rotation | None]]:
+    """The relative error with which each candidate, or none, turns the keys at position 0 into the others."""
+    origin = keys[:_PROBE_TOKENS].repeat(len(keys) // _PROBE_TOKENS, 1, 1, 1)
+    guesses: list[tuple[Tensor, Rotation | None]] = [(origin, None)]
+    guesses += [
+        (each.apply(origin, each.table(shifts, keys.device)), each)
+        for each in candidates
+        if 2 * len(each.frequencies) <= keys.shape[3]
+    ]
+    return [(float((guess - keys).norm() / keys.norm().clamp(min=1e-30)), each) for guess, each in guesses]

@@ -1,0 +1,1 @@
+"""The public classes: a storage for each layer, and the operations on the whole."""

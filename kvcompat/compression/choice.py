@@ -1,0 +1,73 @@
+"""Choose, one row at a time so that no row depends on its neighbours, which candidates each layer keeps."""
+
+import torch
+from torch import Tensor
+
+from kvcompat.compression.budgets import Allocation
+from kvcompat.compression.evidence import Evidence
+from kvcompat.compression.methods import Method
+from kvcompat.errors import CacheError
+from kvcompat.storage.evicting import Candidates, Evicting
+
+
+def choose(
+    stores: list[Evicting],
+    method: Method,
+    allocation: Allocation,
+    targets: list[int | None],
+    real: Tensor | None,
+    replayed: list[Tensor] | None,
+) -> list[tuple[Tensor, Tensor]]:
+    """For each layer, which (rows, kv_heads, slots) candidates stay, and the scores to carry forward.
+
+    `targets` has each row's average slots a head, or None to keep all. `real` is the mask of tokens that are not
+    padding, and `replayed` has each layer's scores for its tail.
+    """
+    scored = []
+    for index, store in enumerate(stores):  # one layer at a time is dequantised
+        held = store.candidates()
+        if real is not None:
+            visible = real.to(held.columns.device)[:, None].take_along_dim(held.columns.clamp(min=0), 2)
+            held = held._replace(columns=held.columns.masked_fill(~visible, -1))
+        if replayed is not None:
+            held.scores[..., held.scores.shape[2] - replayed[index].shape[2] :] = replayed[index]
+        rows = [_score(store, held, row, method, target, real) for row, target in enumerate(targets)]
+        scored.append((torch.stack(rows), held.scores))
+    kept = [scores > -torch.inf for scores, _ in scored]
+    for row, target in enumerate(targets):
+        if target is not None:
+            for layer, chosen in zip(
+                kept, allocation([each[row] for each, _ in scored], target, method.window), strict=True
+            ):
+                layer[row] = chosen
+    return [(layer, carried) for layer, (_, carried) in zip(kept, scored, strict=True)]
+
+
+def _score(
+    store: Evicting, held: Candidates, row: int, method: Method, target: int | None, real: Tensor | None
+) -> Tensor:
+    columns = held.columns[row]
+    scores = torch.zeros_like(held.scores[row])
+    used = (columns >= 0).any(0).nonzero()[:, 0]
+    if len(used) and (target is not None or method.tally is not None):
+        slots = slice(int(used[0]), None) if len(used) + int(used[0]) == columns.shape[1] else used
+        keys, values, positions, earlier = (each[row][:, slots] for each in held)
+        queries = store.notes["queries"].view()[row] if "queries" in store.notes else keys[:, :0]
+        own = torch.arange(store.seen - queries.shape[1], store.seen, device=keys.device)
+        if real is not None:
+            asked = real[row].to(own.device)[own]
+            queries, own = queries[:, asked], own[asked]
+        evidence = Evidence(keys, values, positions, queries, own, store.scale, earlier, target or 0, store.reach)
+        if method.tally is not None:
+            held.scores[row][:, slots] = tallied = method.tally(evidence)
+            evidence = evidence._replace(earlier=tallied)
+        if target is not None:
+            result = method.score(evidence)
+            if not isinstance(result, Tensor) or result.shape != positions.shape:
+                found = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
+                raise CacheError(
+                    f"a scorer must return a (kv_heads, slots) tensor, {tuple(positions.shape)}, not {found}"
+                )
+            scores[:, slots] = result.to(scores).nan_to_num(nan=torch.finfo(scores.dtype).min)
+    oldest = 0 if store.reach is None else max(store.seen - store.reach + 1, 0)
+    return scores.masked_fill(columns < oldest, -torch.inf)

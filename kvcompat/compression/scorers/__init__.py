@@ -1,0 +1,1 @@
+"""One scorer a file, each written from its paper. `compression.methods` names them."""

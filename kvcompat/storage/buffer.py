@@ -1,0 +1,156 @@
+"""One tensor that grows in place along its tokens, and never changes what it has handed out."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvcompat.storage.base import Rows, allocate, bytes_of, holders, needs_grad
+
+MIN_SPARE = 32
+
+
+class _Joined(torch.autograd.Function):
+    """Tells autograd that a tensor, already in place, is `past` followed by `new`."""
+
+    @staticmethod
+    def forward(ctx: Any, past: Tensor | None, new: Tensor, joined: list[Tensor]) -> Tensor:
+        ctx.sizes = [joined[0].shape[2] - new.shape[2], new.shape[2]]
+        return joined[0].data
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, None]:
+        past, new = grad.split(ctx.sizes, 2)  # type: ignore[no-untyped-call]
+        return past if ctx.needs_input_grad[0] else None, new, None
+
+
+def _is_traced(tensor: Tensor) -> bool:
+    """Tracers and function transforms cannot follow a write through an alias."""
+    return (
+        torch.compiler.is_compiling()
+        or type(tensor) not in (Tensor, torch.nn.Parameter)
+        or torch._C._get_tracing_state() is not None
+        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+class Buffer:
+    """The tokens live in slots `_start` to `_start + length` of an allocation, or in a tensor that a user assigned."""
+
+    def __init__(self, tensor: Any = None) -> None:
+        self.assign(tensor)
+
+    def assign(self, tensor: Any) -> None:
+        """Adopt `tensor` without writing to it, ever. Subclasses of the list API also store placeholders here."""
+        # The tensor to hand out, where a plain view will not do: it was assigned, or it carries a graph.
+        self._given = tensor
+        self.length: int = tensor.shape[-2] if isinstance(tensor, Tensor) and tensor.ndim > 1 else 0
+        self._start = 0
+        # Two aliases of the allocation. Views come from the second, so that writes to the first do not raise the
+        # version counter by which autograd would take those views for modified.
+        self._aliases: tuple[Tensor, Tensor] | None = None
+        # The end of all that was ever handed out of the allocation, shared with forks.
+        self._claimed = [0]
+
+    @property
+    def like(self) -> Any:
+        """Something with the rows, heads, width, dtype and device of the contents."""
+        return self._given if self._aliases is None else self._aliases[0]
+
+    @property
+    def nbytes(self) -> int:
+        return bytes_of(self.like)
+
+    def view(self, skip: int = 0) -> Any:
+        if self._given is not None or self._aliases is None:
+            return self._given[..., skip:, :] if skip else self._given
+        return self._aliases[1].narrow(2, self._start + skip, self.length - skip)
+
+    def append(self, new: Tensor) -> None:
+        if _is_traced(new):
+            self.assign(torch.cat([self.view(), new], 2) if self.length else new)
+            return
+        past = self._given if self.length else None
+        tokens = new.shape[2]
+        if not self._writable(new, tokens):
+            self._move(new, self.length + tokens)
+        assert self._aliases is not None
+        end = self._start + self.length
+        self._claimed[0] = end + tokens
+        self._aliases[0].narrow(2, end, tokens).copy_(new.detach() if new.requires_grad else new)
+        self.length, self._given = self.length + tokens, None
+        if needs_grad(past, new):
+            self._given = _Joined.apply(past, new, [self.view()])  # type: ignore[no-untyped-call]
+
+    def _writable(self, new: Tensor, tokens: int) -> bool:
+        if self._aliases is None:
+            return False
+        data, end = self._aliases[0], self._start + self.length
+        if end + tokens > data.shape[2] or data.device != new.device:
+            return False
+        if data.dtype != new.dtype and torch.promote_types(data.dtype, new.dtype) != data.dtype:
+            return False
+        return end >= self._claimed[0] or holders(data) == len(self._aliases)
+
+    def _move(self, like: Tensor, needed: int) -> None:
+        """Copy the tokens to a new allocation, which has `needed` slots and an eighth more."""
+        old = self.view().detach() if self.length else None
+        dtype = like.dtype if old is None else torch.promote_types(old.dtype, like.dtype)
+        data = allocate(like, like.shape[0], needed + max(needed // 8, MIN_SPARE), dtype, zeroed=False)
+        data[:, :, needed:] = 0  # torch.save of a view writes the whole allocation
+        if old is not None:
+            data[:, :, : self.length] = old
+        self._own(data, 0)
+
+    def _own(self, data: Tensor, start: int) -> None:
+        self._aliases, self._start, self._claimed = (data, data.data), start, [start + self.length]
+
+    def keep(self, start: int, stop: int) -> None:
+        """Drop the tokens outside this range, and give memory back if much is left unused."""
+        if isinstance(self._given, Tensor) and self.length:
+            self._given = self._given[..., start:stop, :]
+        self._start, self.length = self._start + start, stop - start
+        if self._aliases is None or self._given is not None:
+            return
+        if self._aliases[0].shape[2] > self.length + self.length // 4 + 2 * MIN_SPARE:
+            self._move(self._aliases[0], self.length)
+
+    def select(self, rows: Rows) -> None:
+        if self._aliases is not None and self._given is None:
+            with torch.inference_mode(False):
+                self._own(rows.take(self._aliases[0]), self._start)
+        elif isinstance(self._given, Tensor) and self._given.ndim > 1:
+            self.assign(rows.take(self._given))
+
+    def detach(self) -> None:
+        if self._aliases is not None:
+            self._given = None
+        elif isinstance(self._given, Tensor):
+            self._given = self._given.detach()
+
+    def fork(self) -> "Buffer":
+        twin = copy.copy(self)
+        if self._aliases is not None:
+            data = self._aliases[0]
+            if holders(data) == len(self._aliases):  # so whichever of the two appends first does so in place
+                self._claimed[0] = self._start + self.length
+            twin._aliases = data.data, data.data
+        return twin
+
+    def __copy__(self) -> "Buffer":
+        twin = object.__new__(Buffer)
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Buffer":
+        tokens = self.view()
+        if not isinstance(tokens, Tensor) or tokens.ndim != 4:
+            return Buffer(copy.deepcopy(tokens, memo))
+        twin = Buffer()
+        twin.append(tokens.detach())
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        tokens = self.view()
+        return Buffer, (tokens.detach().clone() if isinstance(tokens, Tensor) else tokens,)

@@ -79,6 +79,7 @@ REWRITES = {
 }
 
 LEFT = {
+    "install would not help": "past_key_values.batch_split(4, 2)\n",
     "no certain rewrite": "from transformers import AdamW\n",
     "a result that is handed on": AVAILABLE + "report(have('a'))\n",
     "nowhere to put install": "from __future__ import annotations; past_key_values[0]\n",
@@ -105,6 +106,12 @@ def test_left_alone_and_reported(source):
 
 def test_working_code_is_not_touched():
     assert fix_source(b"from transformers import DynamicCache\nDynamicCache()\n", Selection()) == (None, [])
+
+
+def test_a_sink_cache_that_install_restores_is_reported_until_a_model_is_attached():
+    result = fix_source(b"from transformers import SinkCache\nisinstance(SinkCache(8, 2), SinkCache)\n", Selection())
+    assert result.change[1].startswith(INSTALL.encode())
+    assert [found.code for found in result.left] == ["KV206"]
 
 
 def test_a_moved_sink_cache_is_reported_until_a_model_is_attached():

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+import kvcompat
 from kvcompat.downstream.source.releases import minor
 from kvcompat.downstream.source.removed_names import MODULE_ITSELF, removals
 from kvcompat.downstream.source.rules.model_method import METHODS
@@ -74,14 +75,21 @@ PROGRAMS = [
 ]
 
 
-@pytest.mark.parametrize("program", [HEADER + code for first, code in PROGRAMS if minor(first) <= INSTALLED])
-def test_a_program_fails_exactly_where_scan_says(program):
+RUNNABLE = [HEADER + code for first, code in PROGRAMS if minor(first) <= INSTALLED]
+
+
+def fresh_names():
     cache = transformers.DynamicCache()
     cache.update(torch.ones(1, 1, 3, 2), torch.ones(1, 1, 3, 2), 0)
     config = transformers.LlamaConfig(
         hidden_size=8, num_attention_heads=2, num_hidden_layers=1, intermediate_size=8, vocab_size=8
     )
-    names = {"cache": cache, "config": config, "__name__": __name__}
+    return {"cache": cache, "config": config, "__name__": __name__}
+
+
+@pytest.mark.parametrize("program", RUNNABLE)
+def test_a_program_fails_exactly_where_scan_says(program):
+    names = fresh_names()
     assert scan_source(program.encode(), Selection())
     if scan_source(program.encode(), Selection(target=INSTALLED)):
         with pytest.raises(
@@ -90,6 +98,15 @@ def test_a_program_fails_exactly_where_scan_says(program):
             exec(program, names)
     else:
         exec(program, names)
+
+
+@pytest.mark.skipif(INSTALLED < (4, 48), reason="most of kvcompat's classes need 4.48")
+def test_install_mends_the_programs_that_scan_says_it_does():
+    mended = [program for program in RUNNABLE if not scan_source(program.encode(), Selection(installed=True))]
+    assert len(mended) > len(RUNNABLE) / 2
+    with kvcompat.install():
+        for program in mended:
+            exec(compile(program, program, "exec"), fresh_names())
 
 
 def exists(module, name):

@@ -32,7 +32,8 @@ def _rewrite(data: bytes, findings: list[Finding], selection: Selection) -> tupl
         data, findings = edited, scan_source(edited, selection)
     if needs := [finding.at for finding in findings if finding.restored]:
         installed = add_install(data, min(needs))
-        if len(left := scan_source(installed, selection)) < len(findings):
+        left = scan_source(installed, selection)
+        if sum(finding.restored for finding in left) < len(needs):
             return installed, left
     return data, findings
 

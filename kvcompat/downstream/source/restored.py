@@ -13,7 +13,9 @@ _PRUNING = "find_pruneable_heads_and_indices|prune_conv1d_layer"
 WORKING = {
     "|cache_utils": "(Sink|Hybrid|HybridChunked|SlidingWindow|Offloaded|OffloadedStatic)Cache",
     r"|utils|utils\.import_utils": _PROBES,
-    "utils": "cached_property",
+    r"utils|utils\.import_utils": "is_(auto_awq|auto_gptq|eetq|ftfy|jieba|quanto|torch_bf16)_available",
+    "utils": "cached_property|TRANSFORMERS_CACHE|is_(jax_tensor|tf_tensor|offline_mode|remote_url)",
+    r"utils\.generic": "OutputRecorder",
     r"utils|utils\.generic": "LossKwargs",
     "pytorch_utils": rf"{_PRUNING}|is_torch_(greater_or_equal|less)_than_\w+|isin_mps_friendly",
     "modeling_utils": f"{_PRUNING}|SequenceSummary|get_parameter_(device|dtype)|no_init_weights",
@@ -23,7 +25,10 @@ WORKING = {
     r"|generation|generation\.logits_process": "LogitsWarper",
     "": "deepspeed|generation_utils",
     "generation_utils": "GenerationMixin",
-    _FAMILY: r"\w+(SdpaAttention|FlashAttention2|_DOCSTRING|_FOR_DOC)|logger|math|_prepare_4d_causal_attention_mask",
+    _FAMILY: r"\w+(SdpaAttention|FlashAttention2|_DOCSTRING|_FOR_DOC)|logger|math|_prepare_4d_causal_attention_mask"
+    r"|\w+(Linear|DynamicNTK)ScalingRotaryEmbedding|(LLAMA|MIXTRAL|QWEN2|GEMMA2?|PHI3?)_ATTENTION_CLASSES|F|logging"
+    "|_get_unpad_data|is_flash_attn_greater_or_equal_2_10|is_torch_fx_available|LossKwargs",
+    r"models\.mistral\.\w+": "MISTRAL_ATTENTION_CLASSES",
     "PreTrainedModel": "get_head_mask|get_extended_attention_mask|invert_attention_mask|_update_causal_mask"
     "|_extract_past_from_model_output|_get_logits_warper",
 }

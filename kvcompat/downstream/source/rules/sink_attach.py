@@ -13,12 +13,17 @@ from kvcompat.downstream.source.rules.rule import Break, Rule
 
 
 def check(module: Module, caches: Caches) -> Iterator[Break]:
-    calls = [(call, library_name(module.resolve(call.func), "kvcompat")) for call in module.nodes(ast.Call)]
-    if all(name != "attach" for _, name in calls):
-        for call, name in calls:
-            if name == "SinkCache":
-                message = "kvcompat's SinkCache needs an attached model, and this file attaches none"
-                yield Break(call, message, since("4.36"), "call kvcompat.attach(model) before the model uses the cache")
+    calls = {call: module.resolve(call.func) for call in module.nodes(ast.Call)}
+    ours = {library_name(origin, "kvcompat") for origin in calls.values()}
+    if "attach" in ours:
+        return
+    for call, origin in calls.items():
+        # After `install()`, the SinkCache of transformers is kvcompat's.
+        if library_name(origin, "kvcompat") == "SinkCache" or (
+            library_name(origin) == "SinkCache" and "install" in ours
+        ):
+            message = "kvcompat's SinkCache needs an attached model, and this file attaches none"
+            yield Break(call, message, since("4.36"), "call kvcompat.attach(model) before the model uses the cache")
 
 
 RULE = Rule("KV206", "sink-attach", check)

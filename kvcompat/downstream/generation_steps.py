@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from transformers import cache_utils
 
-import kvcompat
 from kvcompat.adapters.models import generate_keyword
 from kvcompat.downstream import eras
 from kvcompat.downstream.functions import defined_by_foreign_class, traits
+from kvcompat.downstream.old_hybrid import HybridCache
 from kvcompat.downstream.tuples import Carrier, carried, is_tuple_cache, require_standard_layout, to_tuples, uncarried
 from kvcompat.errors import CacheError
 
@@ -43,8 +43,9 @@ class OldSteps:
         self.prepare_inputs_for_generation = update_wrapper(partial(self._prepare), model.prepare_inputs_for_generation)
 
     def _validate_model_kwargs(self, model_kwargs: Kwargs) -> None:
-        name = self.key if self.key in traits(self.model.forward).parameters else self.name
-        self.model._validate_model_kwargs(_renamed(model_kwargs, self.key, name))
+        if self.name in traits(self.model.forward).parameters or not traits(self.model.forward).foreign:
+            model_kwargs.pop(self.key, None)
+        self.model._validate_model_kwargs(_renamed(model_kwargs, self.key, self.name))
 
     def _valid_auto_compile_criteria(self, *args: Any) -> bool:
         """Old forwards were not written to be compiled."""
@@ -57,12 +58,13 @@ class OldSteps:
     def _prepare_cache_for_generation(self, config: Any, model_kwargs: Kwargs, *args: Any, **kwargs: Any) -> None:
         if model_kwargs.get("position_ids") is None:
             model_kwargs.pop("position_ids", None)
-        mode, rows, length, *_ = *args, *kwargs.values()
+        mode, rows, length, *_ = *args, *kwargs.values()  # the first used to be the assistant model
         if model_kwargs.get("attention_mask") is None and getattr(config, "_mask_length", None):
             shape = (rows * max(config.num_beams, config.num_return_sequences), config._mask_length)
             model_kwargs["attention_mask"] = torch.ones(shape, dtype=torch.long, device=self.model.device)
         self.is_assistant = bool(getattr(config, "is_assistant", False))
-        self.rolls_back = self.is_assistant or mode == "assisted_generation"
+        drafts = isinstance(mode, torch.nn.Module) or getattr(config, "prompt_lookup_num_tokens", None)
+        self.rolls_back = self.is_assistant or mode == "assisted_generation" or bool(drafts)
 
         prepare, given = self.model._prepare_cache_for_generation, model_kwargs.get(self.key)
         if traits(prepare).foreign:
@@ -73,12 +75,13 @@ class OldSteps:
             model_kwargs.update({self.key: model_kwargs.pop(self.name)} if self.name in model_kwargs else {})
         elif given is None and config.use_cache is not False and self._expects_hybrid_cache(config):
             batch = rows * max(config.num_beams, config.num_return_sequences)
-            model_kwargs[self.key] = kvcompat.HybridCache(self.model.config, batch, length + 1)
+            model_kwargs[self.key] = HybridCache(self.model.config, batch, length + 1)
         elif isinstance(given, cache_utils.Cache) or (given is None and self._expects_cache(config)):
             prepare(config, model_kwargs, *args, **kwargs)
             if given is None and traits(self.model.forward).foreign:
                 self._keep_every_token(model_kwargs)
-        if self.name == "past_key_values" and (model_kwargs.get(self.key) is not None or self.rolls_back):
+        needs_one = self.rolls_back and hasattr(cache_utils.Cache, "activate_past_recording")
+        if self.name == "past_key_values" and (model_kwargs.get(self.key) is not None or needs_one):
             past = model_kwargs.get(self.key)
             model_kwargs[self.key] = Carrier() if past is None else carried(past)
 
@@ -91,14 +94,15 @@ class OldSteps:
         """Before 4.42 the first step had no cache, and old code takes any cache to mean that the prompt is done."""
         if self.name != "past_key_values":
             return False
-        if config.cache_implementation is not None:
+        if config.cache_implementation not in (None, "dynamic", "dynamic_full"):
             return True
-        if not eras.uses_cache_objects(self.model):
+        if not eras.uses_cache_objects(self.model) or getattr(self.model, "_is_stateful", False):
             return False
         if self.own_preparation is None:
             return True
         reorders_tuples = defined_by_foreign_class(type(self.model), "_reorder_cache")
-        return "cache_position" in self.own_preparation.parameters and not reorders_tuples
+        makes_its_own = any(n.endswith("Cache") and not hasattr(cache_utils, n) for n in self.own_preparation.names)
+        return "cache_position" in self.own_preparation.parameters and not (reorders_tuples or makes_its_own)
 
     def _keep_every_token(self, model_kwargs: Kwargs) -> None:
         """Old attention applies its sliding window itself, and builds masks for all the tokens seen."""
@@ -167,7 +171,8 @@ class OldSteps:
             model_kwargs = update(outputs, model_kwargs, **options)
         if self.name in outputs and (model_kwargs.get(self.key) is None or not traits(update).foreign):
             model_kwargs[self.key] = outputs[self.name]
-        if model_kwargs.get(self.key) is None:
+        stale = self.name not in outputs and isinstance(model_kwargs.get(self.key), Carrier)
+        if model_kwargs.get(self.key) is None or stale:
             model_kwargs.pop(self.key, None)
         elif self.name == "past_key_values":
             model_kwargs[self.key] = carried(model_kwargs[self.key])

@@ -1,7 +1,9 @@
 """Small functions that transformers has removed and old models call."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -39,3 +41,9 @@ def default_rope(config: Any = None, device: Any = None, seq_len: Any = None, **
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         given = {"base": rope["rope_theta"], "dim": int(head_dim * rope.get("partial_rotary_factor", 1.0))}
     return 1.0 / given["base"] ** (torch.arange(0, given["dim"], 2, device=device).float() / given["dim"]), 1.0
+
+
+def no_init_weights(_enable: bool = True) -> Any:
+    """A context in which new modules leave their weights unwritten."""
+    home = "initialization" if find_spec("transformers.initialization") else "modeling_utils"
+    return import_module(f"transformers.{home}").no_init_weights() if _enable else nullcontext()

@@ -82,7 +82,8 @@ def embeddings(model):
     result = generation(
         model, None, inputs_embeds=model.get_input_embeddings()(ids), attention_mask=torch.ones_like(ids)
     )
-    return {**result, "tokens": [row[-5:] for row in result["tokens"]]}  # older releases start with a dummy token
+    new = len(result["logits"])  # older releases start with a dummy token
+    return {**result, "tokens": [row[-new:] for row in result["tokens"]]}
 
 
 def prefix(model):

@@ -34,7 +34,8 @@ def bare_base(patches: Patches) -> None:
 
     def init(original: Any, cache: Any, *args: Any, **kwargs: Any) -> None:
         if not args and not kwargs:
-            kwargs = {"layer_class_to_replicate": cache_utils.DynamicLayer}
+            name = next(name for name in traits(original).parameters if name.startswith("layer_class"))
+            kwargs = {name: cache_utils.DynamicLayer}
         original(cache, *args, **kwargs)
 
     patches.wrap(cache_utils.Cache, "__init__", init)
@@ -47,6 +48,7 @@ def static_arguments(patches: Patches) -> None:
         old_order = (len(args) > 2 and not isinstance(args[2], bool)) or (len(args) == 2 and "max_cache_len" in kwargs)
         if old_order and type(cache) is cache_utils.StaticCache:
             cache.__class__ = kvcompat.StaticCache
+            vars(cache).update(vars(kvcompat.StaticCache.__new__(kvcompat.StaticCache)))
             cache.__init__(*args, **kwargs)
         else:
             original(cache, *args, **kwargs)
@@ -59,10 +61,16 @@ def sink_cache(patches: Patches) -> None:
     export(patches, "cache_utils", {"SinkCache": kvcompat.SinkCache}, top_level=True, replace=True)
 
 
+def hybrid_cache(patches: Patches) -> None:
+    """`HybridCache` and `SlidingWindowCache` are kvcompat's, with the old arguments."""
+    classes = dict.fromkeys(("HybridCache", "HybridChunkedCache", "SlidingWindowCache"), kvcompat.HybridCache)
+    export(patches, "cache_utils", classes, top_level=True, replace=True)
+
+
 def removed_classes(patches: Patches) -> None:
-    """The hybrid, sliding-window and offloaded caches are kvcompat's; those of the quantising backends refuse."""
-    names = ("HybridCache", "SlidingWindowCache", "OffloadedCache", "OffloadedStaticCache")
-    classes = {name: getattr(kvcompat, name) for name in names} | {"HybridChunkedCache": kvcompat.HybridCache}
+    """The offloaded caches are kvcompat's. `MambaCache` and the classes of the quantising backends refuse."""
+    names = ("OffloadedCache", "OffloadedStaticCache")
+    classes = {name: getattr(kvcompat, name) for name in names}
     for name in ("QuantoQuantizedCache", "HQQQuantizedCache", "QuantizedCacheConfig"):
         classes[name] = refusal(name, "use kvcompat.QuantizedCache(nbits, q_group_size, residual_length)")
     for name in ("CacheConfig", "StaticCacheConfig"):

@@ -95,7 +95,7 @@ def shipped_configs(patches: Patches) -> None:
                 return _FIELDS[name]
             if rotary[name] in (vars(config).get("rope_parameters") or {}):
                 return config.rope_parameters[rotary[name]]
-        return config.__getattribute__(name)  # raises what it raised before
+        raise AttributeError(f"'{type(config).__name__}' object has no attribute '{name}'")
 
     def scaling(config: Any) -> Any:
         rope = native.fget(config)

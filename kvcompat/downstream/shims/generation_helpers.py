@@ -8,7 +8,7 @@ import transformers
 from transformers import GenerationMixin
 
 from kvcompat.adapters.upstream import KEYWORD
-from kvcompat.downstream.callers import foreign_caller, takes_second_item, values_unpacked
+from kvcompat.downstream.callers import calling_frame, foreign_caller, takes_second_item, values_unpacked
 from kvcompat.downstream.functions import traits
 from kvcompat.downstream.patches import Patches
 from kvcompat.downstream.tuples import carried
@@ -22,7 +22,7 @@ def extract_past(patches: Patches) -> None:
 def _extract_past(model: Any, outputs: Any, standardize_cache_format: bool = False) -> Any:
     found = next((n for n in ("past_key_values", "mems", "past_buckets_states", "cache_params") if n in outputs), None)
     past = None if found is None else outputs[found]
-    caller = foreign_caller()
+    caller = calling_frame()
     if values_unpacked(caller) == 2 or takes_second_item(caller):
         return "cache_params" if found == "cache_params" else "past_key_values", past
     return past

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 import torch
 import transformers
 from huggingface_hub import constants
-from transformers import activations, modeling_rope_utils, pytorch_utils
+from transformers import activations, pytorch_utils
 from transformers.generation import utils as generation
 from transformers.utils import import_utils
 
@@ -58,7 +58,7 @@ def helpers(patches: Patches) -> None:
     modeling["SequenceSummary"] = old_layers.sequence_summary
     modeling["get_parameter_device"] = lambda module: next(module.parameters()).device
     modeling["get_parameter_dtype"] = lambda module: transformers.PreTrainedModel.dtype.fget(module)
-    modeling["no_init_weights"] = lambda _enable=True: import_module("transformers.initialization").no_init_weights()
+    modeling["no_init_weights"] = old_layers.no_init_weights
     export(patches, "modeling_utils", modeling)
     export(patches, "activations", {"PytorchGELUTanh": type(activations.ACT2FN["gelu_pytorch_tanh"])})
 
@@ -91,6 +91,23 @@ def modules(patches: Patches) -> None:
         export(patches, home, {name: refusal(name, remedy) for name in names}, home.startswith("generation"))
 
 
+def decorators(patches: Patches) -> None:
+    """`check_model_inputs` collects hidden states and attentions, and `auto_docstring` knows the old parameters."""
+    capturing = import_module("transformers.utils.output_capturing")
+    generic = import_module("transformers.utils.generic")
+
+    def check_model_inputs(func: Any = None, **options: Any) -> Any:
+        if func is None:
+            return functools.partial(check_model_inputs, **options)
+        return generic.merge_with_config_defaults(capturing.capture_outputs(func, **options))
+
+    names = {"check_model_inputs": check_model_inputs, "OutputRecorder": capturing.OutputRecorder}
+    export(patches, "utils.generic", names, replace=True)
+    described = import_module("transformers.utils.auto_docstring").ModelArgs
+    for name in ("cache_position", "head_mask", "past_key_value", "past_key_values"):
+        patches.add(described, name, {"description": "\n    As in transformers 4.57.\n    ", "shape": None})
+
+
 class _Availability(tuple[bool, None]):
     def __bool__(self) -> bool:
         return self[0]
@@ -108,6 +125,7 @@ def package_probe(patches: Patches) -> None:
 
 def default_rope(patches: Patches) -> None:
     """`ROPE_INIT_FUNCTIONS["default"]` exists."""
+    modeling_rope_utils = import_module("transformers.modeling_rope_utils")
     shipped = modeling_rope_utils.ROPE_INIT_FUNCTIONS
 
     class Functions(dict[str, Any]):

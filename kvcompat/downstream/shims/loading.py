@@ -1,7 +1,8 @@
 """`from_pretrained` for old models, which compute their buffers in `__init__` and initialise weights in place."""
 
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -10,22 +11,46 @@ from transformers import PreTrainedModel, modeling_utils
 
 from kvcompat.downstream import eras
 from kvcompat.downstream.functions import is_foreign_class
+from kvcompat.downstream.old_layers import no_init_weights
 from kvcompat.downstream.patches import Patches
 
 
 def constructed_state(patches: Patches) -> None:
     """What `__init__` computed and the checkpoint lacks, such as a rotary table, survives `from_pretrained`."""
     patches.wrap(PreTrainedModel, "get_init_context", _real_device)
-    patches.wrap(PreTrainedModel, "_move_missing_keys_from_meta_to_device", _keep_values)
+    if hasattr(PreTrainedModel, "_move_missing_keys_from_meta_to_device"):
+        patches.wrap(PreTrainedModel, "_move_missing_keys_from_meta_to_device", _keep_values)
 
 
 def _real_device(original: Any, cls: Any, *args: Any, **kwargs: Any) -> list[Any]:
     """Weights that are allocated and never written take address space, and no memory."""
     contexts = original(cls, *args, **kwargs)
-    if not is_foreign_class(cls):
-        return list(contexts)
-    uninitialised = import_module("transformers.initialization").no_init_weights
-    return [uninitialised() if isinstance(context, torch.device) else context for context in contexts]
+    return [no_init_weights() if is_foreign_class(cls) and _is_meta(c) else c for c in contexts]
+
+
+def _is_meta(context: Any) -> bool:
+    name = getattr(getattr(context, "gen", None), "__name__", None)
+    return isinstance(context, torch.device) or name == "init_empty_weights"
+
+
+def shared_parameters(patches: Patches) -> None:
+    """A parameter that `__init__` gave two names is still one parameter after loading."""
+
+    def load(original: Any, cls: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        places = defaultdict(list)
+        for holder, name, tensor in _tensors(model) if is_foreign_class(cls) else ():
+            places[tensor].append((holder, name))
+        shared = {tensor: each for tensor, each in places.items() if len(each) > 1 and not tensor.is_meta}
+        del places  # the weights that are about to be replaced
+        result = original(cls, model, *args, **kwargs)
+        for unloaded, each in shared.items():
+            loaded = next((holder[name] for holder, name in each if holder.get(name) is not unloaded), unloaded)
+            for holder, name in each:
+                if holder.get(name) is unloaded:
+                    holder[name] = loaded
+        return result
+
+    patches.wrap(PreTrainedModel, "_load_pretrained_model", load)
 
 
 def _tensors(model: Any) -> Iterator[tuple[dict[str, Any], str, Any]]:
@@ -96,12 +121,9 @@ def checkpoint_keys(patches: Patches) -> None:
         old = [m for m in model.modules() if isinstance(m, PreTrainedModel) and eras.is_old_model(type(m))]
         old = [m for m in old if not any("forward" in vars(base) for base in _shipped_models(type(m)))]
         hidden = {name for module in old for name in (type(module).__name__, module.config.model_type)}
-        scope = Patches()
-        scope.wrap(mapping, "get_checkpoint_conversion_mapping", lambda get, key: None if key in hidden else get(key))
-        try:
+        with closing(Patches()) as scope:
+            scope.wrap(mapping, "get_checkpoint_conversion_mapping", lambda get, k: None if k in hidden else get(k))
             return original(model, *args, **kwargs)
-        finally:
-            scope.close()
 
     for module in (mapping, modeling_utils):
         patches.wrap(module, "get_model_conversion_mapping", conversions)

@@ -1,13 +1,13 @@
 """Methods and flags that old models inherited from `PreTrainedModel`."""
 
+from contextlib import closing
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, modeling_attn_mask_utils
+from transformers import PreTrainedModel
 
-from kvcompat.downstream.callers import foreign_caller
 from kvcompat.downstream.functions import is_foreign_class
 from kvcompat.downstream.patches import Patches
 
@@ -64,17 +64,13 @@ def _ask(flag: property, model: Any) -> Any:
         return True
 
 
-def window_width(patches: Patches) -> None:
-    """For a checkpoint saved before 4.39, the mask helpers count the current token as part of the sliding window."""
+def float32_modules(patches: Patches) -> None:
+    """`_keep_in_fp32_modules` may name a buffer, or nothing at all."""
 
-    def mask(original: Any, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 5:
-            args, kwargs = args[:4], {"sliding_window": args[4]}
-        if (kwargs.get("sliding_window") or 0) > 1 and (caller := foreign_caller()) is not None:
-            saved_by = getattr(getattr(caller.f_locals.get("self"), "config", None), "transformers_version", None)
-            if saved_by and [int(number) for number in saved_by.split(".")[:2]] < [4, 39]:
-                kwargs["sliding_window"] -= 1
-        return original(*args, **kwargs)
+    def post_init(original: Any, model: Any) -> None:
+        with closing(Patches()) as scope:
+            if is_foreign_class(type(model)):
+                scope.set(model, "_keep_in_fp32_modules", None)
+            original(model)
 
-    for name in ("_prepare_4d_causal_attention_mask", "_prepare_4d_causal_attention_mask_for_sdpa"):
-        patches.wrap(modeling_attn_mask_utils, name, mask)
+    patches.wrap(PreTrainedModel, "post_init", post_init)

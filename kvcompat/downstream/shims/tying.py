@@ -1,12 +1,12 @@
 """Tied weights in old models, which tie by running code. Since 5.0 a model declares pairs of names instead."""
 
-from importlib import import_module
 from typing import Any
 
 from transformers import PreTrainedModel
 
 from kvcompat.downstream import eras
 from kvcompat.downstream.functions import defined_by_foreign_class, is_foreign_class, traits
+from kvcompat.downstream.old_layers import no_init_weights
 from kvcompat.downstream.patches import Patches
 
 
@@ -71,11 +71,10 @@ def _pairs(original: Any, model: Any, all_submodels: bool = False) -> Any:
 
 def post_init(patches: Patches) -> None:
     """A model whose `__init__` ends with `init_weights()`, or with nothing, gets what `post_init()` sets up."""
-    uninitialised = import_module("transformers.initialization").no_init_weights
 
     def catch_up(model: Any) -> None:
         if "all_tied_weights_keys" not in vars(model) and "config" in vars(model):
-            with uninitialised():
+            with no_init_weights():
                 PreTrainedModel.post_init(model)
 
     def init_weights(original: Any, model: Any) -> None:

@@ -23,6 +23,11 @@ def model_frame() -> FrameType | None:
     return None
 
 
+def hidden_states() -> Any:
+    frame = model_frame()
+    return None if frame is None else frame.f_locals.get("hidden_states")
+
+
 def calling_config(frame: FrameType) -> Any:
     return getattr(frame.f_locals.get("self"), "config", None)
 

@@ -74,6 +74,15 @@ class Calls:
     def cached(self, cache: Any) -> dict[str, Any]:
         return {self.forward_keyword: cache, "use_cache": True}
 
+    def generate(self, model: Any, **options: Any) -> Any:
+        """The common `generate`: Whisper's own takes other arguments, and calls this."""
+        options["logits_processor"] = transformers.LogitsProcessorList(options.get("logits_processor", []))
+        if not release.within("4.38"):
+            options.pop("cache_implementation", None)
+        if hasattr(model.config, "num_mel_bins"):
+            return transformers.GenerationMixin.generate(model, **options)
+        return model.generate(**options)
+
     def last_logits(self, count: int = 1) -> dict[str, int]:
         return {name: count for name in models.LAST_LOGITS if name in self.parameters}
 

@@ -87,3 +87,23 @@ def checkpointed_layers(root: nn.Module) -> tuple[list[nn.Module], list[nn.Modul
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """This process's part of a weight under tensor parallelism."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def cache_layer(attention: nn.Module) -> int:
+    """The cache layer whose keys an attention module reads."""
+    shared = getattr(attention, "kv_shared_layer_index", None) if getattr(attention, "is_kv_shared_layer", 0) else None
+    return getattr(attention, "layer_idx", 0) if shared is None else shared
+
+
+def token_embeddings(model: Any) -> Any:
+    try:
+        return model.get_input_embeddings()
+    except (AttributeError, NotImplementedError):
+        return None
+
+
+def counts_tokens(cache: Any) -> bool:
+    """A cache of linear-attention layers alone does not, on most releases."""
+    layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", None)
+    recurrent = [isinstance(layer, upstream.LinearLayer | upstream.DummyLayer) for layer in layers or ()]
+    return not (recurrent and all(recurrent))

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import torch
+
 from kvcompat.adapters import upstream
 from kvcompat.errors import CacheError
 
@@ -115,3 +117,14 @@ def last_position(config: Any) -> float:
     config = text_config(config)
     limits = (getattr(config, name, None) for name in ("max_target_positions", "max_position_embeddings"))
     return next((float(limit) for limit in limits if isinstance(limit, int) and limit > 0), float("inf"))
+
+
+def learned_positions(model: Any) -> float:
+    """The length of the model's table of absolute positions; infinite if it has none."""
+    limit, tokens = last_position(model.config), model.get_input_embeddings()
+    tables = (
+        module
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Embedding) and module is not tokens and ("pos" in name or "wpe" in name)
+    )
+    return limit if any(0 <= table.num_embeddings - limit <= 2 for table in tables) else float("inf")

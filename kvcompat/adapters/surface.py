@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from kvcompat.adapters import release, upstream
+from kvcompat.adapters import callers, release, upstream
 from kvcompat.adapters.foreign import Foreign, store_of
 from kvcompat.adapters.layer import Layer, chosen_rows, crop_length, query_length, whole_number
 from kvcompat.adapters.lists import TensorList
@@ -51,6 +51,8 @@ def _for_special_layers(name: str, layer_argument: int) -> Callable[..., Any]:
             )
         if layer_argument:
             self._fit_batch(args[0] if args else next(iter(kwargs.values())))
+        elif not torch.compiler.is_compiling() and self._rows == 1:  # the state is read before any is written
+            self._fit_batch(callers.hidden_states())
         return getattr(upstream.Cache, name)(self, *args, **kwargs)
 
     method.__name__ = name

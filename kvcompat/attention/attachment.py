@@ -41,7 +41,9 @@ class Attachment:
             ):
                 if hasattr(model, name):
                     inner = getattr(model, name)
-                    self._replace(model, name, update_wrapper(partial(method, inner), inner, updated=()))
+                    self._replace(
+                        model, name, update_wrapper(partial(method, inner), inner, ("__name__", "__doc__"), ())
+                    )
 
     def _replace(self, module: nn.Module, name: str, value: Any) -> None:
         self._replaced.append((module, name, vars(module).get(name), value))

@@ -139,7 +139,12 @@ class Digest(History):
 
 def _hash(codes: Tensor, start: int) -> Tensor:
     """(rows, 1): the wrapping sum of a 64-bit mix of each code with its column."""
-    mixed = codes.long() + (torch.arange(start, start + codes.shape[1], device=codes.device) << 32)
+    columns = torch.arange(start, start + codes.shape[1], device=codes.device)
+    return scrambled(codes.long() + (columns << 32)).sum(1, keepdim=True)
+
+
+def scrambled(numbers: Tensor) -> Tensor:
+    """Mix the bits of 64-bit integers, so that differences do not cancel in a sum."""
     for _ in range(3):
-        mixed = (mixed ^ ((mixed >> 32) & 0xFFFFFFFF)) * 0x5851F42D4C957F2D + 1
-    return mixed.sum(1, keepdim=True)
+        numbers = (numbers ^ ((numbers >> 32) & 0xFFFFFFFF)) * 0x5851F42D4C957F2D + 1
+    return numbers

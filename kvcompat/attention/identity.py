@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from kvcompat.adapters import models, plan
-from kvcompat.attention.history import Identity
+from kvcompat.attention.history import Identity, scrambled
 
 _SAMPLES = 16
 _ADAPTER_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
@@ -34,9 +34,9 @@ def identify(root: nn.Module, config: Any, token: int) -> Identity:
         if not flat.is_meta:
             samples.setdefault((flat.device, flat.dtype), []).append(flat[:: len(flat) // _SAMPLES | 1])
     # A sum of the bit patterns does not depend on the order in which a release creates its modules.
-    total = sum(int(torch.cat(each).float().view(torch.int32).sum()) for each in samples.values())
+    total = sum(int(scrambled(torch.cat(each).float().view(torch.int32).long()).sum()) for each in samples.values())
     kinds = sorted({device.type for device, _ in samples})
     autocast = [str(torch.get_autocast_dtype(kind)) for kind in kinds if torch.is_autocast_enabled(kind)]
-    facts += [total, sorted(frequencies), sorted({str(dtype) for _, dtype in samples}), autocast]
+    facts += [total % 2**64, sorted(frequencies), sorted({str(dtype) for _, dtype in samples}), autocast]
     writes = sum(weight._version for weight in weights.values() if not weight.is_inference())
     return Identity(hashlib.sha256(repr(facts).encode()).hexdigest()[:32], (token, writes))

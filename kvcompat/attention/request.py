@@ -113,7 +113,7 @@ def _reuse(request: Request, cache: Managed, tokens: Tensor) -> bool:
     picks, length = history.best_rows(prompts[:, :-1])  # the last token is always fed, for its logits
     if cache._stackable and not history.media and request.rows > 1 and bool((prompts[:, 0] == PAD).any()):
         row, shared = history.best_context(common_tokens(prompts))
-        if shared > length and _keep(cache, [row], shared):
+        if shared and shared + int((prompts == PAD).sum(1).max()) >= length and _keep(cache, [row], shared):
             request.context = cache.snapshot()
             return False
     return length >= max(history.media, 1) and _keep(cache, picks, length)

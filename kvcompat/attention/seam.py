@@ -99,13 +99,12 @@ class Lossless(Context):
     """A layer that holds every column from `first` on, in two segments."""
 
     def __init__(self, store: Growing, first: int) -> None:
-        self.store, self.first, self.segments = store, first, store.segments(first)
-        self.rows, self.shifts = store.rows, store.shifts
+        self.store, self.segments, self.shifts = store, store.segments(first), store.shifts
         self._tensors: Pair | None = None
 
     def tensors(self) -> Pair:
         if self._tensors is None:
-            self._tensors = self.store.joined(self.segments) if self.shifts is None else self.store.read(self.first)
+            self._tensors = self.store.joined(self.segments)
         return self._tensors
 
     def attend(self, call: Call) -> Any:

@@ -14,7 +14,7 @@ from kvcompat.storage import journal
 
 
 @contextmanager
-def _replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+def replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
     state, missing = vars(module), object()
     before, state[name] = state.get(name, missing), value
     try:
@@ -30,7 +30,7 @@ def _replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
 def _switched_off(flagged: list[nn.Module]) -> Iterator[None]:
     with ExitStack() as stack:
         for module in flagged:
-            stack.enter_context(_replaced(module, "gradient_checkpointing", False))
+            stack.enter_context(replaced(module, "gradient_checkpointing", False))
         yield
 
 
@@ -52,5 +52,5 @@ def checkpointing(step: Step, cache: Any) -> Iterator[None]:
 
     with _switched_off(flagged), ExitStack() as stack:
         for layer in layers:
-            stack.enter_context(_replaced(layer, "forward", partial(checkpointed, layer.forward)))
+            stack.enter_context(replaced(layer, "forward", partial(checkpointed, layer.forward)))
         yield

@@ -29,8 +29,8 @@ from kvcompat.storage.evicting import Evicting
 from kvcompat.storage.ragged import Ragged
 from kvcompat.storage.slots import Precision
 
-GROUP = 64
-"""With `bits`, how many tokens or channels share a scale."""
+GROUPS = (32, 64, 1)
+"""With `bits`: the tokens that share a key's range, the channels that share a value's, and the exact first keys."""
 
 
 class _Layer(Context):
@@ -219,7 +219,7 @@ class CompressedCache(DynamicCache):
             chosen = choose(stores, method, ALLOCATIONS[self.allocation], targets, real, known)
         carries = self.budget is not None and (method.replays or method.tally is not None)
         for store, (kept, scores) in zip(stores, chosen, strict=True):
-            store.evict(kept, scores if carries else None, None if self.bits is None else Precision(self.bits, GROUP))
+            store.evict(kept, scores if carries else None, None if self.bits is None else Precision(self.bits, *GROUPS))
             if self.budget is None or not method.queries:
                 store.notes = {}
         return [scores for _, scores in chosen]

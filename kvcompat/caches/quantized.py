@@ -58,7 +58,7 @@ class QuantizedCache(DynamicCache):
         return {name: getattr(self, name) for name in _DEFAULTS}
 
     def _new_store(self, window: int | None) -> Store:
-        precision = Precision(self.nbits, self.q_group_size)
+        precision = Precision(self.nbits, self.q_group_size, self.q_group_size)
         return Quantized(precision, self.residual_length, window if upstream.BUILDS_LAYERS else None)
 
     def _update(

@@ -76,6 +76,8 @@ class Evicting(Growing):
         fresh, counts = kept[..., split:], kept[..., split:].sum(2).tolist()
         keys, values = (side.view()[fresh] for side in self.sides)
         flat = [count for row in counts for count in row]
+        if precision is not None and self.body is not None:
+            precision = precision._replace(sinks=0)
         slots = Plain(keys, values) if precision is None else Packed.of(keys, values, flat, precision)
         columns = (fresh.nonzero()[:, 2] + self.offset).to(torch.int16 if self.seen <= 2**15 else torch.int32)
         body = Ragged(slots, counts, self.seen, columns)

@@ -134,7 +134,14 @@ class Growing(Store):
         return self.sides[0].view(first - self.offset), self.sides[1].view(first - self.offset)
 
     def joined(self, parts: list[Segment]) -> Pair:
-        return join(parts, self.rows)
+        keys, values = join(parts, self.rows)
+        return self._in_column_order(keys), self._in_column_order(values)
+
+    def _in_column_order(self, slots: Tensor) -> Tensor:
+        if self.shifts is None:
+            return slots
+        order = shifted_columns(self.shifts, self.offset, slots.shape[2]).argsort()
+        return slots.take_along_dim(order[:, None, :, None].to(slots.device), 2)
 
     def flatten(self) -> None:
         """Give each row its own copy of a shared prefix."""
@@ -148,8 +155,7 @@ class Growing(Store):
             if tail.length:
                 side.append(tail.view())
             if self.shifts is not None:
-                order = shifted_columns(self.shifts, self.offset, side.length).argsort()
-                side.assign(side.view().take_along_dim(order[:, None, :, None].to(side.like.device), 2))
+                side.assign(self._in_column_order(side.view()))
         self.sides, self.offset, self.body, self.fanout, self.shifts = sides, prefix.start, None, 1, None
 
     def tensor(self, side: int) -> Any:

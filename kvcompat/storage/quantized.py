@@ -33,7 +33,7 @@ class Quantized(Growing):
 
     def settle(self, tokens: int) -> None:
         """After a step of `tokens` has read them, quantise the whole groups that have left the residual."""
-        group = self.precision.group
+        group = self.precision.tokens
         if self.seen == tokens:
             self.phase = (tokens - self.residual) % group
         stop = self.seen - self.residual

@@ -11,8 +11,18 @@ from kvcompat.storage.base import Pair, State, bytes_of
 
 class Precision(NamedTuple):
     bits: int
-    group: int
-    """How many tokens share a key's scale, and how many channels share a value's."""
+    tokens: int
+    """How many tokens share a key's range."""
+    channels: int
+    """How many channels share a value's range."""
+    sinks: int = 0
+    """How many of a run's first keys have a range each, which makes them exact."""
+
+    def groups(self, count: int) -> list[int]:
+        """The sizes of the groups in a run of slots. The short one comes first."""
+        alone = min(self.sinks, count)
+        whole, rest = divmod(count - alone, self.tokens)
+        return [1] * alone + [rest] * bool(rest) + [self.tokens] * whole
 
 
 @dataclass(frozen=True)
@@ -63,10 +73,10 @@ class Packed:
 
     @classmethod
     def of(cls, keys: Tensor, values: Tensor, counts: list[int], precision: Precision) -> "Packed":
-        """Quantise runs of `counts` slots. No group spans two runs, and a run's short group is its first."""
-        bits, group = precision
-        runs = ([count % group] * bool(count % group) + [group] * (count // group) for count in counts)
-        sizes = torch.tensor([size for run in runs for size in run], dtype=torch.int32).to(keys.device)
+        """Quantise runs of `counts` slots. No group spans two runs."""
+        bits, group = precision.bits, precision.channels
+        sizes = torch.tensor([size for count in counts for size in precision.groups(count)], dtype=torch.int32)
+        sizes = sizes.to(keys.device)
         like, keys, values = values.new_empty(0, values.shape[1]), keys.detach().float(), values.detach().float()
 
         owner = torch.repeat_interleave(sizes, output_size=len(keys)).long()

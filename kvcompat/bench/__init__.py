@@ -1,0 +1,1 @@
+"""What `kvcompat bench` measures: speed against transformers' own caches, and recall against bytes."""

@@ -1,0 +1,1 @@
+"""Compare a cache with the uncached forward pass."""

@@ -1,0 +1,81 @@
+"""The uncached forward pass, with the positions that an evicting cache has dropped hidden from it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kvcompat.adapters import models
+from kvcompat.attention.masks import bias_of
+from kvcompat.attention.seam import SeamConfig
+from kvcompat.attention.training import replaced
+from kvcompat.caches.compressed import CompressedCache
+from kvcompat.caches.rolling import RollingCache
+
+NAME = "kvcompat-oracle"
+_EVERY_LAYER = -1
+
+
+class _OracleConfig(SeamConfig):
+    _attn_implementation = NAME
+    hidden: Callable[[int, int], Tensor]
+
+
+def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any) -> Any:
+    hidden = module.config.hidden(*query.shape[:2]).to(query.device)
+    if attention_mask is None:
+        attention_mask = torch.ones_like(hidden[:1, :1]).tril()
+    mask = attention_mask[..., : key.shape[2]]
+    mask = bias_of(mask, query.dtype) if mask.dtype == torch.bool else mask
+    own = models.own_attention(module, module.config.real._attn_implementation)
+    return own(module, query, key, value, torch.where(hidden, torch.finfo(mask.dtype).min, mask), **kwargs)
+
+
+class Evictions:
+    """For each query so far, and each layer, the (rows, kv_heads, columns) that the cache had dropped by then."""
+
+    def __init__(self, cache: Any, attached: bool) -> None:
+        self.cache, self.attached = cache, attached
+        self.dropped: list[dict[int, Tensor]] = []
+
+    def before_step(self, start: int, real: Tensor) -> None:
+        """`real` is the mask of tokens that are not padding, up to the last of the step."""
+        del self.dropped[start:]
+        self.dropped += [self._dropped(start, query, real.cpu()) for query in range(start, real.shape[1])]
+
+    def _dropped(self, start: int, query: int, real: Tensor) -> dict[int, Tensor]:
+        cache, layers = self.cache, {}
+        if isinstance(cache, CompressedCache) and start:
+            kept = {index: cache.kept_positions(index).cpu() for index in range(len(cache))}
+            layers = {index: ~(each[..., None] == torch.arange(start)).any(2) for index, each in kept.items()}
+        elif isinstance(cache, RollingCache):
+            ranks = real.cumsum(1) - 1
+            newest = ranks[:, query if self.attached else -1, None]
+            gone = (ranks >= cache.sinks) & (ranks <= newest - cache.window + cache.sinks)
+            layers = {_EVERY_LAYER: gone[:, None]}
+        return {index: mask for index, mask in layers.items() if mask.any()}
+
+    def __bool__(self) -> bool:
+        return any(self.dropped)
+
+    def _hidden(self, layer: int, rows: int, heads: int) -> Tensor:
+        tokens = len(self.dropped)
+        hidden = torch.zeros(rows, heads, tokens, tokens, dtype=torch.bool)
+        for query, layers in enumerate(self.dropped):
+            if (mask := layers.get(layer, layers.get(_EVERY_LAYER))) is not None:
+                mask = mask.repeat_interleave(rows // len(mask), 0).repeat_interleave(heads // mask.shape[1], 1)
+                hidden[:, :, query, : mask.shape[2]] = mask[..., :tokens]
+        return hidden
+
+    @contextmanager
+    def applied(self, attentions: list[nn.Module]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for module in attentions if self else ():
+                models.register_attention(NAME, _attention)
+                config = _OracleConfig(module.config.real if isinstance(module.config, SeamConfig) else module.config)
+                layer = models.cache_layer(module)
+                vars(config)["hidden"] = lambda rows, heads, layer=layer: self._hidden(layer, rows, heads)
+                stack.enter_context(replaced(module, "config", config))
+            yield

@@ -74,7 +74,9 @@ class Entry:
         try:
             with step.running(), checkpoints:
                 output = self.inner(**step.inputs)
-            if managed.get_seq_length() == seen and not any(managed.is_linear) and given.get("use_cache") is not False:
+            # On some releases `generate` also hands the cache to the encoder, which has no use for it.
+            expected = self.model is self.attachment.root and given.get("use_cache") is not False
+            if expected and managed.get_seq_length() == seen and models.counts_tokens(managed):
                 raise CacheError(
                     f"{type(self.model).__name__} did not write to the cache. If it takes only tuples on transformers "
                     f"{release.INSTALLED}, pass `cache.to_legacy_cache() or None`"
@@ -108,8 +110,8 @@ class Entry:
         result, request = inner(config, inputs, *args, **kwargs), LOCAL.request
         name = models.generate_keyword(self.keyword)
         stock = inputs.get(name)
-        if request is not None and request.entry is self and request.may_replace:
-            if type(stock) is upstream.DynamicCache and not getattr(stock, "offloading", False) and config.use_cache:
-                inputs[name] = request.cache = self.attachment.adopt(stock)
-                request.identity = self.attachment.identity() if config.return_dict_in_generate else None
+        plain = type(stock) is upstream.DynamicCache and not getattr(stock, "offloading", False) and config.use_cache
+        if plain and request is not None and request.entry is self and request.may_replace:
+            inputs[name] = request.cache = self.attachment.adopt(stock)
+            request.identity = self.attachment.identity() if config.return_dict_in_generate else None
         return result

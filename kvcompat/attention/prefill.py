@@ -50,11 +50,10 @@ def _without_copies(inputs: Inputs, rows: int, copies: int) -> Inputs | None:
     if other_inputs(inputs) - PER_TOKEN or inputs.get("output_router_logits") or not inputs.get("return_dict"):
         return None
     batched = {name: value for name, value in inputs.items() if name not in NEUTRAL}
-    for tensor in tree_leaves(batched):
-        if isinstance(tensor, Tensor) and len(tensor) > 1:
-            if len(tensor) != rows * copies or not torch.equal(_repeated(tensor[::copies], copies), tensor):
-                return None
-    return {**inputs, **tree_map_only(Tensor, lambda tensor: tensor[::copies], batched)}
+    tensors = [each for each in tree_leaves(batched) if isinstance(each, Tensor) and each.ndim and len(each) > 1]
+    if not all(len(each) == rows * copies and torch.equal(_repeated(each[::copies], copies), each) for each in tensors):
+        return None
+    return {**inputs, **tree_map_only(Tensor, lambda each: each[::copies] if each.ndim else each, batched)}
 
 
 def _is_plain(request: Request, cache: Managed, inputs: Inputs) -> bool:

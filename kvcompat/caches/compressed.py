@@ -29,7 +29,7 @@ from kvcompat.storage.evicting import Evicting
 from kvcompat.storage.ragged import Ragged
 from kvcompat.storage.slots import Precision
 
-GROUPS = (32, 64, 1)
+GROUPS = (64, 64, 1)
 """With `bits`: the tokens that share a key's range, the channels that share a value's, and the exact first keys."""
 
 

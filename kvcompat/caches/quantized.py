@@ -41,7 +41,7 @@ class QuantizedCache(DynamicCache):
         order = _STOCK_ORDER if isinstance(first, str) else ("cache_config",) if hasattr(first, "nbits") else _DEFAULTS
         given = dict(zip(order, args, strict=False)) | named
         if (old := given.pop("cache_config", None)) is not None:
-            given = {name: value for name, value in (old if isinstance(old, dict) else vars(old)).items()} | given
+            given = (old if isinstance(old, dict) else vars(old)) | given
         if unknown := given.keys() - {*_DEFAULTS, *_UNUSED, "config"}:
             raise CacheError(f"QuantizedCache has no argument {min(unknown)}; it takes {', '.join(_DEFAULTS)}")
         defaults = _DEFAULTS | ({"nbits": 8} if given.get("backend") == "fp8" else {})

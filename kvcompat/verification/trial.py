@@ -102,12 +102,10 @@ class Trial:
     def compare(self, got: Tensor, right: Tensor, real: Tensor) -> None:
         if got.shape != right.shape:
             raise Diverged(f"the logits have shape {tuple(got.shape)}, not {tuple(right.shape)}")
-        got, right = (each[real.to(each.device) != 0].float() for each in (got, right))
-        usable = right > torch.finfo(torch.float16).min  # a model may rule tokens out
+        got, right = (each[real.to(each.device) != 0] for each in (got, right))
         if right.isnan().any():
             raise NotApplicable("the uncached logits are NaN")
-        gap, spread = (_centred(each, usable).norm(dim=-1) for each in (got - right, right))
-        error = float((gap / spread.clamp(min=1e-12)).nan_to_num(nan=torch.inf).max())
+        error = distance(got, right)
         self.error = max(self.error, error)
         if error > self.subject.tolerance:
             raise Diverged("the logits differ from the uncached ones")
@@ -121,6 +119,13 @@ class Trial:
             )
         if models.counts_tokens(self.cache) and int(self.cache.get_seq_length()) < length:
             raise Diverged(f"the cache counts {int(self.cache.get_seq_length())} tokens, not {length}: it is not used")
+
+
+def distance(got: Tensor, right: Tensor) -> float:
+    """The largest distance between two vectors of logits, relative to the spread of the right one."""
+    usable = right > torch.finfo(torch.float16).min  # a model may rule tokens out
+    gap, spread = (_centred(each, usable).norm(dim=-1) for each in (got.float() - right.float(), right.float()))
+    return float((gap / spread.clamp(min=1e-12)).nan_to_num(nan=torch.inf).max())
 
 
 def _centred(logits: Tensor, usable: Tensor) -> Tensor:

@@ -121,6 +121,16 @@ def families(session: nox.Session) -> None:
     run_on(session, [release_dir(session, "latest")], "tests/families/survey.py", *session.posargs)
 
 
+@nox.session
+def downstream(session: nox.Session) -> None:
+    """Old code on 4.57 and latest against its own release. `nox -s downstream -- --quick` runs a part of the table."""
+    for release in ("4.36", *(() if "--quick" in session.posargs else ("4.40",)), "4.44", "4.48", "4.57", "latest"):
+        release_dir(session, release)
+    extras = installed(session, "downstream", "--no-deps", "einops", "setuptools", "wheel")  # for MInference
+    releases = str(HOME / "releases" / "{release}")
+    run_on(session, [extras], "tests/downstream/compare.py", "--releases", releases, *session.posargs)
+
+
 @nox.session(venv_backend="uv|virtualenv", python=OLDEST_PYTHON)
 def oldest(session: nox.Session) -> None:
     """The oldest Python and torch that the package declares."""

@@ -128,3 +128,15 @@ def learned_positions(model: Any) -> float:
         if isinstance(module, torch.nn.Embedding) and module is not tokens and ("pos" in name or "wpe" in name)
     )
     return limit if any(0 <= table.num_embeddings - limit <= 2 for table in tables) else float("inf")
+
+
+def stored_heads(config: Any, otherwise: int) -> set[int]:
+    """How many heads a cache of this model may hold: latent attention stores one, and a process its share."""
+    heads = getattr(text_config(config), "num_key_value_heads", None)
+    if not isinstance(heads, int) or hasattr(text_config(config), "kv_lora_rank"):
+        return {otherwise}
+    return {heads, heads // torch.distributed.get_world_size()} if _distributed() else {heads}
+
+
+def _distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()

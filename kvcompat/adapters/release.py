@@ -26,3 +26,4 @@ def require(feature: str, floor: str = FULL_FLOOR, *, version: str = INSTALLED) 
 
 
 require("kvcompat", FLOOR)
+FULL = within(FULL_FLOOR)

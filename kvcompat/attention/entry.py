@@ -20,10 +20,13 @@ if TYPE_CHECKING:
 
 
 def _pop_cache(kwargs: dict[str, Any]) -> Any:
-    caches = [cache for name in models.CACHE_NAMES if (cache := kwargs.pop(name, None)) is not None]
-    if any(cache is not caches[0] for cache in caches):
-        raise CacheError("past_key_values= and cache= are two names of one argument; pass only one of them")
-    return caches[0] if caches else None
+    found = None
+    for name in models.CACHE_NAMES:
+        cache = kwargs.pop(name, None)
+        if cache is not None and found is not None and cache is not found:
+            raise CacheError("past_key_values= and cache= are two names of one argument; pass only one of them")
+        found = found if cache is None else cache
+    return found
 
 
 class Entry:
@@ -55,7 +58,7 @@ class Entry:
             return self.step(inputs, cache, None)
         tokens = new_tokens(inputs)
         if tokens is not None and cache.get_seq_length() < request.length and len(tokens) % request.rows == 0:
-            return prefill(request, cache, inputs, len(tokens))
+            return prefill(request, cache, inputs, tokens)
         return self.step(inputs, cache, request)
 
     def step(self, given: dict[str, Any], cache: Any, request: Request | None) -> Any:

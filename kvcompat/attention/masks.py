@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvcompat.storage.shared import shifted_columns
+from kvcompat.storage.shared import Shift
 
 
 def lowest(dtype: torch.dtype) -> float:
@@ -51,10 +51,10 @@ class Mask:
             self._spans[columns] = [_span(row) for row in self.tensor[..., :columns]]
         return self._spans[columns]
 
-    def shifted(self, shifts: Tensor, prefix: int, columns: int) -> "Mask":
+    def shifted(self, shift: Shift, columns: int) -> "Mask":
         """The mask in the order of the slots of rows whose padding is stored after their prefix."""
         if self._shifted is None:
-            order = shifted_columns(shifts, prefix, columns).to(self.tensor.device)
+            order = shift.columns(columns).to(self.tensor.device)
             self._shifted = Mask(self.tensor[..., :columns].take_along_dim(order[:, None, None], 3))
         return self._shifted
 

@@ -12,6 +12,7 @@ from kvcompat.attention.request import NEUTRAL, PER_TOKEN, Request, common_token
 from kvcompat.attention.step import Managed, new_tokens
 from kvcompat.storage.buffer import Buffer
 from kvcompat.storage.growing import WORTH_SHARING, Growing
+from kvcompat.storage.shared import Shift
 
 Inputs = dict[str, Any]
 
@@ -20,8 +21,11 @@ ROW_COST = {"cpu": 48}
 ACCELERATOR_ROW_COST = 1024
 
 
-def prefill(request: Request, cache: Managed, inputs: Inputs, rows: int) -> Any:
-    copies = rows // request.rows
+def prefill(request: Request, cache: Managed, inputs: Inputs, tokens: Tensor) -> Any:
+    drafts = cache.get_seq_length() + tokens.shape[1] - request.length
+    if drafts > 0 and cache._marks_prompt:
+        return _before_drafts(request, cache, inputs, drafts)
+    copies = len(tokens) // request.rows
     once = _without_copies(inputs, request.rows, copies)
     if once is None:
         if cache._rows == request.rows > 1:
@@ -36,6 +40,17 @@ def prefill(request: Request, cache: Managed, inputs: Inputs, rows: int) -> Any:
                 output[name] = tree_map_only(Tensor, lambda each: _repeated(each, copies), value)
         if cache.get_seq_length() >= request.length:
             cache.batch_repeat_interleave(copies)
+    return output
+
+
+def _before_drafts(request: Request, cache: Managed, inputs: Inputs, drafts: int) -> Any:
+    """Assisted decoding feeds its first drafts along with the prompt. Feed them after it."""
+    prompt, rest = dict(inputs), dict(inputs)
+    for name in ("input_ids", "position_ids", "cache_position", "attention_mask"):
+        if isinstance(tensor := inputs.get(name), Tensor):
+            prompt[name], rest[name] = tensor[..., :-drafts], tensor if "mask" in name else tensor[..., -drafts:]
+    first, output = request.entry.step(prompt, cache, request), request.entry.step(rest, cache, request)
+    output["logits"] = torch.cat([first.logits[:, -1:], output.logits], 1)
     return output
 
 
@@ -61,7 +76,7 @@ def _is_plain(request: Request, cache: Managed, inputs: Inputs) -> bool:
     tokens, positions, config = new_tokens(inputs), inputs.get("position_ids"), request.entry.config
     wanted = ("output_attentions", "output_hidden_states", "output_router_logits")
     return (
-        cache._stackable
+        (cache._stackable or request.context is not None)
         and request.rows > 1
         and not request.others
         and other_inputs(inputs) == {"position_ids"}
@@ -89,7 +104,7 @@ def _by_rows(request: Request, cache: Managed, inputs: Inputs) -> Any:
     worth_sharing = request.context is not None or len(common) * (request.rows - 1) >= WORTH_SHARING
     if worth_sharing and not (padding and plan.has_local_attention(request.entry.config)):
         output = _after_common(request, cache, inputs, common, pads)
-    elif padding > request.rows * ROW_COST.get(ids.device.type, ACCELERATOR_ROW_COST):
+    elif cache._stackable and padding > request.rows * ROW_COST.get(ids.device.type, ACCELERATOR_ROW_COST):
         output = _row_by_row(request, cache, inputs, pads.tolist())
     else:
         return None
@@ -124,7 +139,7 @@ def _after_common(request: Request, cache: Managed, inputs: Inputs, common: Tens
         store.share()
     output = _part(request, cache, inputs, inputs["input_ids"][:, len(common) :], real.long() if pads.any() else None)
     for store in stores:
-        store.shifts = pads if pads.any() else None
+        store.shift = Shift(pads, len(common)) if pads.any() else None
     return output
 
 

@@ -111,25 +111,25 @@ def _reuse(request: Request, cache: Managed, tokens: Tensor) -> bool:
         return False
     prompts = codes_of(tokens, request.mask)
     picks, length = history.best_rows(prompts[:, :-1])  # the last token is always fed, for its logits
-    if cache._stackable and not history.media and request.rows > 1 and bool((prompts[:, 0] == PAD).any()):
+    if cache._shiftable and not history.media and request.rows > 1 and bool((prompts[:, 0] == PAD).any()):
         row, shared = history.best_context(common_tokens(prompts))
-        if shared and shared + int((prompts == PAD).sum(1).max()) >= length and _keep(cache, [row], shared):
-            request.context = cache.snapshot()
+        if shared and shared + int((prompts == PAD).sum(1).max()) >= length:
+            request.context = cache.snapshot() if _keep(cache, [row], shared) else None
             return False
     return length >= max(history.media, 1) and _keep(cache, picks, length)
 
 
 def _keep(cache: Managed, picks: list[int], length: int) -> bool:
+    picks = picks[:1] if len(set(picks)) == 1 else picks
+    rows = None if picks == list(range(cache._rows)) else Rows.of(picks)
+    if rows and len(picks) < cache._rows:  # whichever comes first should leave the other less to copy
+        cache._select(rows)
+        rows = None
     if any(store.obstacle(length) for store in cache._stores() if length < cache.get_seq_length()):
         return False
-    picks = picks[:1] if len(set(picks)) == 1 else picks
-    changes_rows = picks != list(range(cache._rows))
-    if changes_rows and len(picks) < cache._rows:  # whichever comes first should leave the other less to copy
-        cache._select(Rows.of(picks))
-        changes_rows = False
     cache.truncate(length)
-    if changes_rows:
-        cache._select(Rows.of(picks))
+    if rows:
+        cache._select(rows)
     return True
 
 

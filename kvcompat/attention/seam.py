@@ -74,6 +74,10 @@ class Call:
             return self.own(keys, values, bias)
         return kernel.attend(self.query, segments, mask, self.scale).transpose(1, 2).contiguous(), None
 
+    def mask_for(self, store: Growing) -> Mask | None:
+        mask = self.step.mask(self.mask)
+        return mask if mask is None or store.shift is None else mask.shifted(store.shift, store.seen)
+
     def readable_mask(self, columns: int) -> bool:
         mask = self.mask
         return mask is None or (isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[3] >= columns)
@@ -99,7 +103,7 @@ class Lossless(Context):
     """A layer that holds every column from `first` on, in two segments."""
 
     def __init__(self, store: Growing, first: int) -> None:
-        self.store, self.segments, self.shifts = store, store.segments(first), store.shifts
+        self.store, self.segments = store, store.segments(first)
         self._tensors: Pair | None = None
 
     def tensors(self) -> Pair:
@@ -111,7 +115,4 @@ class Lossless(Context):
         columns = self.segments[-1].stop
         if not call.plain or not call.readable_mask(columns):
             return call.own(*self.tensors(), call.mask)
-        mask = call.step.mask(call.mask)
-        if mask is not None and self.shifts is not None:
-            mask = mask.shifted(self.shifts, self.segments[0].stop, columns)
-        return call.over(self.segments, mask)
+        return call.over(self.segments, call.mask_for(self.store))

@@ -34,8 +34,15 @@ class Managed(Surface):
     _history: History
     _stackable = False
     """Whether rows that were computed apart can be put together."""
+    _marks_prompt = False
+    """Whether the cache acts on the end of the prompt, so that no forward pass may run across it."""
     _customised = False
     """Whether a user's subclass overrides `update`, so that nothing may be assumed about its contents."""
+
+    @property
+    def _shiftable(self) -> bool:
+        """Whether left-padded rows can share what the cache holds."""
+        return self._stackable
 
     def _check(self, config: Any, rows: int, tokens: int) -> None:
         """Refuse a model, or a batch of this many rows and tokens in all, that cannot fit."""

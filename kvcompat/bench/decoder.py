@@ -151,7 +151,7 @@ class Bench:
 
 
 def supported(workload: Workload) -> bool:
-    return not workload.attached or release.within(release.FULL_FLOOR)
+    return not workload.attached or release.FULL
 
 
 def _nbytes(cache: Any) -> int:

@@ -156,11 +156,16 @@ class Cache(Layered):
         return self._passes.start
 
     def _check(self, config: Any, rows: int, tokens: int) -> None:
-        layers = 0 if config is None or not self._loaded_layers else plan.layer_count(config)
-        if layers and not 0 <= layers - self._loaded_layers <= plan.idle_layers(config):
+        if config is None or not self._loaded_layers:
+            return
+        store, layers = self._attending(0), plan.layer_count(config)
+        heads = store.heads[0] if isinstance(store, Growing) and store.rows else None
+        if (layers and not 0 <= layers - self._loaded_layers <= plan.idle_layers(config)) or (
+            rows and heads and heads not in plan.stored_heads(config, heads)
+        ):
             raise CacheError(
-                f"the loaded cache has the shape of a model with {self._loaded_layers} layers, but this one has {layers}; "
-                "use the model that filled it"
+                f"the loaded cache has the shape of another model: {self._loaded_layers} layers"
+                f"{f' of {heads} key-value heads' if heads else ''}; use the model that filled it"
             )
         self._loaded_layers = 0
 

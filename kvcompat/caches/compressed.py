@@ -43,7 +43,7 @@ class _Layer(Context):
         if not self.observed:  # later layers may read the same keys
             self.observed = True
             self.cache._observe(self.index, self.store, call)
-        return call.over(self.store.segments(), call.step.mask(call.mask))
+        return call.over(self.store.segments(), call.mask_for(self.store))
 
 
 class CompressedCache(DynamicCache):
@@ -55,6 +55,7 @@ class CompressedCache(DynamicCache):
     """
 
     _lossless = False
+    _marks_prompt = True
     _listener: Any = None
     """Hears each layer's queries during a replay."""
     _holding = False
@@ -119,6 +120,10 @@ class CompressedCache(DynamicCache):
         """Whether an eviction is still to come."""
         first = self._attending(0)
         return self.budget is not None or not (isinstance(first, Evicting) and first.body is not None)
+
+    @property
+    def _shiftable(self) -> bool:
+        return not self._scoring() and not self._foreign_layers()
 
     @property
     def is_croppable(self) -> bool:  # type: ignore[override]
@@ -195,7 +200,8 @@ class CompressedCache(DynamicCache):
         bodies = [store.body for store in stores if isinstance(store.body, Ragged)]
         heads = sum(store.heads[0] for store in stores)
         held = [sum(sum(body.counts[row // first.fanout]) for body in bodies) / heads for row in range(first.rows)]
-        if self.bits is not None:  # on a schedule, so that no row decides when another's tokens are quantised
+        # On a schedule where it matters when a token leaves the tail, so that no row decides that for another.
+        if self.bits is not None or self._method.replays:
             return [self.budget - slack] * first.rows if whole or tail > slack else None
         if max(held) + tail <= self.budget:
             return None

@@ -51,7 +51,8 @@ def own_input_preparation(model: Any) -> Traits | None:
         found = traits(function)
         if not found.foreign or {"next_sequence_length", "cache"} & set(found.parameters):
             return None
-        if _PREPARE not in found.names and not any(_PREPARE in getattr(f, "__name__", "") for f in enclosed(function)):
+        called = (*found.names, *(getattr(inner, "__name__", "") for inner in enclosed(function)))
+        if not any(_PREPARE in name for name in called):
             return found
     return None
 

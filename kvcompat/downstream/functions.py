@@ -14,7 +14,9 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-_LIBRARIES = frozenset({"accelerate", "builtins", "huggingface_hub", "kernels", "kvcompat", "torch", "transformers"})
+_LIBRARIES = frozenset(
+    {"accelerate", "builtins", "huggingface_hub", "kernels", "kvcompat", "peft", "torch", "transformers"}
+)
 CACHE_NAMES = ("past_key_value", "past_key_values", "layer_past", "cache", "cache_params")
 
 

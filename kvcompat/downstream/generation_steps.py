@@ -7,6 +7,7 @@ import torch
 from transformers import cache_utils
 
 from kvcompat.adapters.models import generate_keyword
+from kvcompat.downstream import cache_choice as choice
 from kvcompat.downstream import eras
 from kvcompat.downstream.functions import defined_by_foreign_class, traits
 from kvcompat.downstream.old_hybrid import HybridCache
@@ -47,6 +48,24 @@ class OldSteps:
             model_kwargs.pop(self.key, None)
         self.model._validate_model_kwargs(_renamed(model_kwargs, self.key, self.name))
 
+    def _prepare_model_inputs(self, *args: Any, **kwargs: Any) -> Any:
+        self.inputs = self.model._prepare_model_inputs(*args, **kwargs)
+        return self.inputs
+
+    def _prepare_special_tokens(self, config: Any, *args: Any, **kwargs: Any) -> None:
+        """An encoder that was given no mask used to get one that hides the padding."""
+        self.model._prepare_special_tokens(config, *args, **kwargs)
+        (inputs, _, given), infer = self.inputs, self.model._prepare_attention_mask_for_generation
+        unmasked = given.get("attention_mask") is None and "encoder_outputs" not in given
+        takes_mask = "attention_mask" in traits(self.model.forward).parameters
+        if (
+            self.model.config.is_encoder_decoder
+            and unmasked
+            and takes_mask
+            and traits(infer).takes("generation_config")
+        ):
+            given["attention_mask"] = infer(inputs, config, given)
+
     def _valid_auto_compile_criteria(self, *args: Any) -> bool:
         """Old forwards were not written to be compiled."""
         return not traits(self.model.forward).foreign and bool(self.model._valid_auto_compile_criteria(*args))
@@ -67,48 +86,24 @@ class OldSteps:
         self.rolls_back = self.is_assistant or mode == "assisted_generation" or bool(drafts)
 
         prepare, given = self.model._prepare_cache_for_generation, model_kwargs.get(self.key)
+        expects_one = self.name == "past_key_values" and choice.expects_cache(self.model, config, self.own_preparation)
         if traits(prepare).foreign:
             if "device" in traits(prepare).parameters:
                 args, kwargs = (None, rows, length, self.model.device), {}
             model_kwargs.update({self.name: model_kwargs.pop(self.key)} if self.key in model_kwargs else {})
             prepare(config, model_kwargs, *args, **kwargs)
             model_kwargs.update({self.key: model_kwargs.pop(self.name)} if self.name in model_kwargs else {})
-        elif given is None and config.use_cache is not False and self._expects_hybrid_cache(config):
+        elif given is None and config.use_cache is not False and choice.expects_hybrid_cache(self.model, config):
             batch = rows * max(config.num_beams, config.num_return_sequences)
             model_kwargs[self.key] = HybridCache(self.model.config, batch, length + 1)
-        elif isinstance(given, cache_utils.Cache) or (given is None and self._expects_cache(config)):
+        elif isinstance(given, cache_utils.Cache) or (given is None and expects_one):
             prepare(config, model_kwargs, *args, **kwargs)
-            if given is None and traits(self.model.forward).foreign:
-                self._keep_every_token(model_kwargs)
+            if given is None and choice.must_keep_every_token(self.model, model_kwargs.get(self.key)):
+                model_kwargs[self.key] = cache_utils.DynamicCache()
         needs_one = self.rolls_back and hasattr(cache_utils.Cache, "activate_past_recording")
         if self.name == "past_key_values" and (model_kwargs.get(self.key) is not None or needs_one):
             past = model_kwargs.get(self.key)
             model_kwargs[self.key] = Carrier() if past is None else carried(past)
-
-    def _expects_hybrid_cache(self, config: Any) -> bool:
-        names = traits(getattr(self.model.base_model, "_update_causal_mask", None)).names
-        asked = "hybrid" in (config.cache_implementation, self.model.generation_config.cache_implementation)
-        return traits(self.model.forward).foreign and (asked or "HybridCache" in names)
-
-    def _expects_cache(self, config: Any) -> bool:
-        """Before 4.42 the first step had no cache, and old code takes any cache to mean that the prompt is done."""
-        if self.name != "past_key_values":
-            return False
-        if config.cache_implementation not in (None, "dynamic", "dynamic_full"):
-            return True
-        if not eras.uses_cache_objects(self.model) or getattr(self.model, "_is_stateful", False):
-            return False
-        if self.own_preparation is None:
-            return True
-        reorders_tuples = defined_by_foreign_class(type(self.model), "_reorder_cache")
-        makes_its_own = any(n.endswith("Cache") and not hasattr(cache_utils, n) for n in self.own_preparation.names)
-        return "cache_position" in self.own_preparation.parameters and not (reorders_tuples or makes_its_own)
-
-    def _keep_every_token(self, model_kwargs: Kwargs) -> None:
-        """Old attention applies its sliding window itself, and builds masks for all the tokens seen."""
-        made = model_kwargs.get(self.key)
-        if type(made) is cache_utils.DynamicCache and not getattr(self.model.config, "layer_types", None):
-            model_kwargs[self.key] = cache_utils.DynamicCache() if not getattr(made, "offloading", False) else made
 
     def _prepare(self, input_ids: torch.Tensor, **kwargs: Any) -> Kwargs:
         prepare, given = self.model.prepare_inputs_for_generation, kwargs.pop(self.key, None)
@@ -121,7 +116,8 @@ class OldSteps:
         self.cache_position = kwargs.get("cache_position")
         if past is not None or self.name in traits(prepare).parameters:
             kwargs[self.name] = to_tuples(past) if as_tuples else past
-        if not traits(prepare).foreign or "cache" in traits(prepare).parameters:
+        reached = (traits(prepare), traits(type(self.model).prepare_inputs_for_generation))
+        if all(not each.foreign or "cache" in each.parameters for each in reached):
             kwargs = _renamed(kwargs, self.name, self.key)
         inputs = dict(_call_with_accepted(prepare, input_ids, **kwargs))
         if self.name not in inputs:
@@ -149,7 +145,7 @@ class OldSteps:
         if not traits(self.model.forward).foreign:
             inputs = _renamed(inputs, self.name, self.key)
         outputs = self.model(**inputs)
-        past = getattr(outputs, self.name, None) if self.name in outputs else None
+        past = outputs[self.name] if self.name in outputs else None
         if self.rolls_back and past is not None:
             if type(past) in (tuple, list) and self.cache_position is not None:
                 tokens = int(self.cache_position[-1]) + 1
@@ -159,7 +155,7 @@ class OldSteps:
 
     def _update_model_kwargs_for_generation(self, outputs: Any, model_kwargs: Kwargs, **options: Any) -> Kwargs:
         update = self.model._update_model_kwargs_for_generation
-        tracked = model_kwargs.get("cache_position")
+        tracked: Any = model_kwargs.get("cache_position")
         if traits(update).foreign:
             old_kwargs = {"cache_position": self.cache_position, **_renamed(model_kwargs, self.key, self.name)}
             model_kwargs = _renamed(_call_with_accepted(update, outputs, old_kwargs, **options), self.name, self.key)

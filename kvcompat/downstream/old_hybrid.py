@@ -19,7 +19,7 @@ class HybridCache(StaticCache, _Shipped):  # type: ignore[misc]
         config.sliding_window = config.layer_types = None
         super().__init__(config, rows, length)
 
-    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, cache_kwargs: Any = None) -> Any:  # type: ignore[override]
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, cache_kwargs: Any = None) -> Any:
         window = cache_kwargs.pop("sliding_window", None)
         pair = super().update(key_states, value_states, layer_idx, cache_kwargs)
         stop = self.get_seq_length(layer_idx)

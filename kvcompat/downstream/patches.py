@@ -61,7 +61,7 @@ class Patches:
         """Visit the subclasses of `base`: those that exist, and each new one as it is defined."""
         own = vars(base).get("__init_subclass__")
 
-        def init_subclass(cls: Any, **kwargs: Any) -> None:
+        def init_subclass(cls: Any, /, **kwargs: Any) -> None:
             (super(base, cls).__init_subclass__ if own is None else partial(own.__func__, cls))(**kwargs)
             visit(cls)
 
@@ -88,7 +88,7 @@ def _restore(owner: Any, name: str, ours: Any, before: Any) -> None:
         setattr(owner, name, before)
 
 
-def _descendants(base: type) -> Iterator[type]:
+def _descendants(base: Any) -> Iterator[type]:
     for cls in base.__subclasses__():
         yield cls
         yield from _descendants(cls)

@@ -22,7 +22,7 @@ def refusal(name: str, remedy: str) -> type:
 
 
 def export(patches: Patches, home: str, names: dict[str, Any], top_level: bool = False, replace: bool = False) -> None:
-    """Offer `names` in `transformers.<home>`, which is created if it is gone. The release's own stay unless `replace`."""
+    """Offer `names` in `transformers.<home>`, made anew if it is gone. Existing names stay unless `replace`."""
     path = f"transformers.{home}"
     if path not in sys.modules and find_spec(path) is None:
         parent, _, child = path.rpartition(".")

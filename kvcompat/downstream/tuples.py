@@ -63,6 +63,7 @@ class Carrier(list[Any]):
 
     is_compileable = False
     is_croppable = True
+    is_linear = (False,)
 
     def __init__(self, layers: Any = None) -> None:
         super().__init__(layers or ())

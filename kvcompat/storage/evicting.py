@@ -59,7 +59,11 @@ class Evicting(Growing):
         if self.sides[0].length:
             tail = torch.arange(self.offset, self.seen, device=self.sides[0].like.device)
             parts.append(tail.expand(self.rows, self.heads[0], -1))
-        return torch.cat(parts, 2)
+        slots = torch.cat(parts, 2)
+        if self.shift is None:
+            return slots
+        columns = self.shift.columns(self.seen).to(slots.device)[:, None]
+        return columns.take_along_dim(slots.clamp(min=0), 2).masked_fill(slots < 0, -1)
 
     def candidates(self) -> Candidates:
         keys, values = join([part.padded() for part in self.segments()], self.rows)
@@ -102,7 +106,7 @@ class Evicting(Growing):
         Store.assign(self, side, tensor)
 
     def obstacle(self, length: int) -> str | None:
-        if length < self.offset:
+        if length < self.offset or (self.shift is not None and length < self.shift.stop):
             return f"the first {self.offset} tokens were compressed together; use `with cache.temporary():`, or reset()"
         return None
 
@@ -117,6 +121,8 @@ class Evicting(Growing):
         for note in self.notes.values():
             note.select(rows)
         super().select(rows)
+        if self.shift is not None and not self.shift.pads.any():
+            self.shift = None
 
     def fork(self: E) -> E:
         twin = super().fork()

@@ -12,7 +12,7 @@ from kvcompat.storage.base import Pair, Rows, State, Store, check_heads, check_r
 from kvcompat.storage.buffer import Buffer
 from kvcompat.storage.ragged import Ragged
 from kvcompat.storage.segment import Segment, join
-from kvcompat.storage.shared import Prefix, shifted_columns
+from kvcompat.storage.shared import Prefix, Shift
 
 ROLLBACK = 64
 """How many tokens, beyond those of the last step, a sliding layer can take back."""
@@ -35,8 +35,7 @@ class Growing(Store):
         self.body: Prefix | Ragged | None = None
         self.fanout = 1
         """How many consecutive rows read each row of the body."""
-        self.shifts: Tensor | None = None
-        """Each row's left padding, if that is stored after a shared prefix."""
+        self.shift: Shift | None = None
         self.edited = False
 
     @property
@@ -115,7 +114,7 @@ class Growing(Store):
             self.offset, self.body, self.fanout = before, None, 1
 
     def segments(self, first: int = 0) -> list[Segment]:
-        """The columns from `first` on, where they lie. With `shifts`, their order is that of `shifted_columns`."""
+        """The columns from `first` on, where they lie. With a `shift`, they are in its order."""
         parts = [] if self.body is None or first >= self.offset else [self.body.segment(first)]
         if self.sides[0].length:
             skip = max(first - self.offset, 0)
@@ -138,9 +137,9 @@ class Growing(Store):
         return self._in_column_order(keys), self._in_column_order(values)
 
     def _in_column_order(self, slots: Tensor) -> Tensor:
-        if self.shifts is None:
+        if self.shift is None:
             return slots
-        order = shifted_columns(self.shifts, self.offset, slots.shape[2]).argsort()
+        order = self.shift.columns(slots.shape[2]).argsort()
         return slots.take_along_dim(order[:, None, :, None].to(slots.device), 2)
 
     def flatten(self) -> None:
@@ -154,9 +153,9 @@ class Growing(Store):
                 side.select(Rows.repeated(prefix.rows, self.fanout))
             if tail.length:
                 side.append(tail.view())
-            if self.shifts is not None:
+            if self.shift is not None:
                 side.assign(self._in_column_order(side.view()))
-        self.sides, self.offset, self.body, self.fanout, self.shifts = sides, prefix.start, None, 1, None
+        self.sides, self.offset, self.body, self.fanout, self.shift = sides, prefix.start, None, 1, None
 
     def tensor(self, side: int) -> Any:
         self.flatten()  # users write to what they read
@@ -181,7 +180,7 @@ class Growing(Store):
         return None
 
     def truncate(self, length: int) -> None:
-        if self.shifts is not None and length < self.offset + int(self.shifts.max()):
+        if self.shift is not None and length < self.shift.stop:
             self.flatten()
         if length >= self.offset:
             for side in self.sides:
@@ -200,8 +199,8 @@ class Growing(Store):
             self.fanout = _run_length(owners)
             if owners[:: self.fanout] != list(range(self.body.rows)):
                 self.body = self.body.select(Rows.of(owners[:: self.fanout]))
-        if self.shifts is not None:
-            self.shifts = rows.take(self.shifts)
+        if self.shift is not None:
+            self.shift = Shift(rows.take(self.shift.pads), self.shift.prefix)
         for side in self.sides:
             if side.length:
                 side.select(rows)
@@ -235,12 +234,12 @@ class Growing(Store):
             "offset": self.offset,
             "body": None if self.body is None else self.body.state(),
             "fanout": self.fanout,
-            "shifts": self.shifts,
+            "shift": self.shift and self.shift._asdict(),
         }
 
     def load(self, state: State) -> None:
         self.sides = Buffer(state["keys"]), Buffer(state["values"])
-        self.offset, self.fanout, self.shifts = state["offset"], state["fanout"], state["shifts"]
+        self.offset, self.fanout, self.shift = state["offset"], state["fanout"], state["shift"] and Shift(**state["shift"])
         body = state["body"]
         self.body = body and (Prefix if body["kind"] == "prefix" else Ragged).load(body)
 

@@ -1,6 +1,7 @@
 """A prefix that several rows read without a copy each."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -62,7 +63,19 @@ class Prefix:
         return cls((Buffer(state["keys"]), Buffer(state["values"])), state["start"])
 
 
-def shifted_columns(shifts: Tensor, prefix: int, slots: int) -> Tensor:
-    """The column of each slot, for rows whose left padding, `shifts` long, is stored after the prefix they share."""
-    slot, shifts = torch.arange(slots, device=shifts.device), shifts[:, None]
-    return torch.where(slot < prefix, slot + shifts, torch.where(slot < prefix + shifts, slot - prefix, slot))
+class Shift(NamedTuple):
+    """Rows whose left padding is stored after the prefix that they share."""
+
+    pads: Tensor
+    """(rows,)"""
+    prefix: int
+
+    @property
+    def stop(self) -> int:
+        """From this slot on, slots and columns are the same."""
+        return self.prefix + int(self.pads.max())
+
+    def columns(self, slots: int) -> Tensor:
+        """(rows, slots): the column of each slot."""
+        slot, pads, prefix = torch.arange(slots, device=self.pads.device), self.pads[:, None], self.prefix
+        return torch.where(slot < prefix, slot + pads, torch.where(slot < prefix + pads, slot - prefix, slot))

@@ -4,6 +4,7 @@ import scenarios
 import torch
 import transformers
 from relics import build, close, old_code, relic, reloaded, same_as_uncached, shipped
+from safetensors.torch import load_file
 from scenarios import generation, tokens
 from torch import nn
 
@@ -90,7 +91,6 @@ def default_dtype(folder):
 
 def checkpoint_keys(folder):
     code = old_code()
-    code.RelicConfig.model_type = "qwen2_moe"
 
     class Experts(code.TupleModel):
         def __init__(self, config):
@@ -98,8 +98,12 @@ def checkpoint_keys(folder):
             experts = nn.ModuleList(nn.ModuleDict({"down_proj": nn.Linear(2, 2, bias=False)}) for _ in range(2))
             self.blocks[0].mlp = nn.ModuleDict({"experts": experts})
 
-    model = build(Experts)
-    close(reloaded(model, folder).state_dict(), model.state_dict())
+    for shipped_type in ("qwen2_moe", "mixtral"):
+        code.RelicConfig.model_type = shipped_type
+        model = build(Experts, tie_word_embeddings=False)
+        close(reloaded(model, folder).state_dict(), model.state_dict())
+        model.save_pretrained(folder)
+        close(load_file(folder / "model.safetensors"), dict(model.state_dict()))
 
 
 def untied_head(folder):

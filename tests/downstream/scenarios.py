@@ -1,4 +1,4 @@
-"""Ways of using a model whose results must not depend on the release. Runs on every release, with or without kvcompat."""
+"""Ways of using a model whose results must not depend on the release. Needs only torch and transformers."""
 
 import torch
 
@@ -30,7 +30,7 @@ def generation(model, ids, **options):
 
     if ids is not None:
         options.setdefault("attention_mask", (ids != PAD).long())
-    settings = dict(max_new_tokens=5, do_sample=False, return_dict_in_generate=True, output_scores=True)
+    settings = {"max_new_tokens": 5, "do_sample": False, "return_dict_in_generate": True, "output_scores": True}
     with model.register_forward_hook(watch, with_kwargs=True):
         result = model.generate(ids, pad_token_id=PAD, **{**settings, **options})
     return {
@@ -42,11 +42,9 @@ def generation(model, ids, **options):
 
 
 def _inputs(model, ids):
-    return (
-        dict(input_ids=tokens(7, seed=2), decoder_input_ids=ids)
-        if model.config.is_encoder_decoder
-        else dict(input_ids=ids)
-    )
+    if model.config.is_encoder_decoder:
+        return {"input_ids": tokens(7, seed=2), "decoder_input_ids": ids}
+    return {"input_ids": ids}
 
 
 def forward(model):
@@ -89,8 +87,6 @@ def embeddings(model):
 def prefix(model):
     """`generate(past_key_values=...)` with what the model itself returned."""
     ids = tokens(9)
-    if model.config.is_encoder_decoder:
-        raise NotImplementedError
     return generation(model, ids, past_key_values=model(input_ids=ids[:, :8], use_cache=True).past_key_values)
 
 

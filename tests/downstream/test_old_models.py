@@ -190,3 +190,30 @@ def test_a_sliding_cache_that_dropped_tokens_refuses_old_edits():
     with pytest.raises(kvcompat.CacheError, match="dropped"):
         cache.key_cache[0] = cache.key_cache[0][:, :, :2]
     assert cache.get_seq_length() == 9
+
+
+def test_a_setting_put_on_the_config_after_loading_counts():
+    model = relic()
+    model.config.forced_eos_token_id = 7
+    assert generation(model, tokens(4))["tokens"][0][-1] == 7
+
+
+@FULL
+def test_a_wrapper_around_the_shipped_preparation_keeps_positions_and_cache():
+    config = transformers.GPT2Config(vocab_size=VOCAB, n_embd=32, n_layer=2, n_head=4, eos_token_id=VOCAB)
+    model = scenarios.randomise(transformers.GPT2LMHeadModel(config))
+    right = generation(model, padded_tokens(), use_cache=False)
+    model.before = model.prepare_inputs_for_generation
+    model.prepare_inputs_for_generation = lambda *args, **kwargs: model.before(*args, **kwargs)
+    same_as_uncached(generation(model, padded_tokens()), right, STEPS)
+
+
+def test_an_old_encoder_gets_a_mask_for_its_padding():
+    class Translator(transformers.T5ForConditionalGeneration):
+        def _update_model_kwargs_for_generation(self, *args, **kwargs):
+            return super()._update_model_kwargs_for_generation(*args, **kwargs)
+
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0}
+    model = scenarios.randomise(Translator(transformers.T5Config(vocab_size=VOCAB, **sizes)))
+    right = generation(model, padded_tokens(), use_cache=False)
+    same_as_uncached(generation(model, padded_tokens(), attention_mask=None), right, [1] * 5)

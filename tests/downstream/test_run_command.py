@@ -41,7 +41,8 @@ def test_a_spawned_worker_gets_the_shims(tmp_path):
         "import multiprocessing\n"
         "def work():\n"
         "    import transformers\n"
-        "    return transformers.DynamicCache().get_usable_length(1), transformers.PreTrainedModel.__call__.__code__.co_filename\n"
+        "    call = transformers.PreTrainedModel.__call__\n"
+        "    return transformers.DynamicCache().get_usable_length(1), call.__code__.co_filename\n"
         "if __name__ == '__main__':\n"
         "    with multiprocessing.get_context('spawn').Pool(1) as pool:\n"
         "        print(*pool.apply(work))\n"
@@ -51,7 +52,7 @@ def test_a_spawned_worker_gets_the_shims(tmp_path):
 
 
 def test_a_script_may_import_kvcompat_first(tmp_path):
-    code = "from kvcompat.caches.base import Cache; from transformers.generation_utils import GenerationMixin"
+    code = "import kvcompat.caches.base, transformers; assert '__call__' in vars(transformers.PreTrainedModel)"
     result = run(tmp_path, "-c", code)
     assert result.returncode == 0, result.stderr
 

@@ -133,7 +133,9 @@ def pickles(patches: Patches) -> None:
     """A cache pickled by an old release loads, and `torch.load(weights_only=True)` needs only the cache's class."""
     patches.set(cache_utils.DynamicCache, "__setstate__", _set_state)
     layers = [cls for name, cls in vars(cache_utils).items() if name.startswith("Dynamic") and name.endswith("Layer")]
-    allowed = torch.serialization.safe_globals([c for c in layers if c not in torch.serialization.get_safe_globals()])
+    allowed: Any = torch.serialization.safe_globals(
+        [c for c in layers if c not in torch.serialization.get_safe_globals()]
+    )
     allowed.__enter__()
     patches.on_close(allowed.__exit__, None, None, None)
 

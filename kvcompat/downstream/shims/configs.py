@@ -22,7 +22,8 @@ def own_configs(patches: Patches) -> None:
     settings = GenerationConfig._get_default_generation_params()
 
     class OldConfig(PretrainedConfig):  # type: ignore[misc]
-        rope_scaling = None
+        _generation_defaults = settings
+        rope_scaling: Any = None
         tie_word_embeddings = True
 
         def __init__(self, **kwargs: Any) -> None:
@@ -35,7 +36,7 @@ def own_configs(patches: Patches) -> None:
             for name, value in kept.items():
                 setattr(self, name, value)
             if rope is not None:
-                self.rope_parameters = rope
+                self._set_rope(rope)
 
         @property
         def rope_parameters(self) -> dict[str, Any]:
@@ -50,9 +51,12 @@ def own_configs(patches: Patches) -> None:
 
         @rope_parameters.setter
         def rope_parameters(self, rope: dict[str, Any]) -> None:
+            self._set_rope(rope)
+
+        def _set_rope(self, rope: dict[str, Any]) -> None:
             """A config that was saved by 5.0 or later."""
             self.rope_theta = rope.get("rope_theta", getattr(self, "rope_theta", None))
-            self.rope_scaling = _old_scaling(rope)  # type: ignore[assignment]
+            self.rope_scaling = _old_scaling(rope)
 
         def _checked_by_the_subclass(self, *args: Any, **kwargs: Any) -> None:
             """Old configs validate themselves, by rules of their own."""

@@ -14,7 +14,9 @@ from kvcompat.downstream.tuples import uncarried
 _OVERRIDDEN = ("prepare_inputs_for_generation", "_prepare_cache_for_generation", "_update_model_kwargs_for_generation")
 _TRANSLATED = (
     *_OVERRIDDEN,
+    "_prepare_model_inputs",
     "_prepare_position_ids_for_generation",
+    "_prepare_special_tokens",
     "_reorder_cache",
     "_valid_auto_compile_criteria",
     "_validate_model_kwargs",
@@ -38,12 +40,14 @@ def old_protocol(patches: Patches) -> None:
 
 
 def _generate(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    functions = [traits(getattr(model, name, None)) for name in ("forward", *_OVERRIDDEN)]
+    cls: Any = type(model)
+    functions = [traits(getattr(owner, name, None)) for name in ("forward", *_OVERRIDDEN) for owner in (model, cls)]
     foreign = [function for function in functions if function.foreign]
-    if all("cache" in function.parameters for function in foreign) or "_old_steps" in vars(type(model)):
+    if all("cache" in function.parameters for function in foreign) or "_old_steps" in vars(cls):
         return original(model, *args, **kwargs)
+    _follow_config(model)
     # `generate` runs on a second object with the same attributes, so that threads can share the model.
-    view: Any = object.__new__(_view_class(type(model)))
+    view: Any = object.__new__(_view_class(cls))
     object.__setattr__(view, "__dict__", vars(model))
     steps = OldSteps(model)
     object.__setattr__(view, "_old_steps", steps)
@@ -53,6 +57,16 @@ def _generate(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(result, dict) and steps.key in result and not steps.is_assistant:
         result[steps.key] = uncarried(result[steps.key])
     return result
+
+
+def _follow_config(model: Any) -> None:
+    """Generation settings that were put on an old config count, unless the model came with settings of its own."""
+    settings, defaults = model.generation_config, getattr(model.config, "_generation_defaults", {})
+    if getattr(settings, "_from_model_config", False):
+        for name in defaults.keys() & vars(model.config).keys():
+            value = getattr(model.config, name)
+            if value != defaults[name] and getattr(settings, name, None) in (None, defaults[name]):
+                setattr(settings, name, value)
 
 
 @cache

@@ -37,7 +37,7 @@ def logits_warpers(patches: Patches) -> None:
 
 def _with_defaults(model: Any, config: Any, device: Any, **changes: Any) -> Any:
     config = copy.deepcopy(config)
-    defaults = getattr(config, "_get_default_generation_params", dict)()
+    defaults: dict[str, Any] = getattr(config, "_get_default_generation_params", dict)()
     vars(config).update({name: value for name, value in defaults.items() if getattr(config, name, None) is None})
     vars(config).update(changes)
     model._prepare_special_tokens(config, True, device=device)
@@ -101,8 +101,10 @@ def _prepare(original: Any, model: Any, input_ids: Any, *args: Any, **kwargs: An
     if args and not isinstance(args[0], int | None):  # the cache was the second parameter
         kwargs.update(zip(("past_key_values", "attention_mask", "inputs_embeds", "cache_position"), args, strict=False))
         args = ()
-    if foreign_caller() is not None and not args and not {"next_sequence_length", "is_first_iteration"} & set(kwargs):
-        _describe_step(model, input_ids, kwargs)
+    if foreign_caller() is not None:
+        _derive_positions(model, kwargs)
+        if not args and not {"next_sequence_length", "is_first_iteration"} & set(kwargs):
+            _describe_step(model, input_ids, kwargs)
     past = kwargs.get("past_key_values", kwargs.get("cache"))
     if type(past) not in (tuple, list):
         return _Inputs(original(model, input_ids, *args, **kwargs))
@@ -119,6 +121,10 @@ def _describe_step(model: Any, input_ids: Any, kwargs: dict[str, Any]) -> None:
     if seen:
         total = input_ids.shape[1] if mask is None else mask.shape[-1]
         kwargs["next_sequence_length"] = max(total - seen, 1) if positions is None else len(positions)
+
+
+def _derive_positions(model: Any, kwargs: dict[str, Any]) -> None:
+    mask = None if model.config.is_encoder_decoder else kwargs.get("attention_mask")
     takes_positions = "position_ids" in traits(model.forward).parameters
     if takes_positions and kwargs.get("position_ids") is None and mask is not None and mask.ndim == 2:
         kwargs["position_ids"] = (mask.long().cumsum(-1) - 1).masked_fill(mask == 0, 1)

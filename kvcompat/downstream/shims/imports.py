@@ -7,7 +7,6 @@ from typing import Any, TypedDict
 
 import torch
 import transformers
-from huggingface_hub import constants
 from transformers import activations, pytorch_utils
 from transformers.generation import utils as generation
 from transformers.utils import import_utils
@@ -38,6 +37,7 @@ def helpers(patches: Patches) -> None:
     probes["is_flash_attn_greater_or_equal_2_10"] = lambda: import_utils.is_flash_attn_greater_or_equal("2.1.0")
     export(patches, "utils.import_utils", probes)
     export(patches, "utils", probes | {"LossKwargs": LossKwargs, "cached_property": functools.cached_property}, True)
+    constants = import_module("huggingface_hub.constants")
     others = {name: _answer(False) for name in ("is_tf_tensor", "is_jax_tensor")}
     others["is_remote_url"] = lambda location: str(location).startswith(("http://", "https://"))
     others["is_offline_mode"] = lambda: constants.HF_HUB_OFFLINE

@@ -59,7 +59,7 @@ def window_width(patches: Patches) -> None:
 
     def mask(original: Any, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 5:
-            args, kwargs = args[:4], {"sliding_window": args[4]}
+            kwargs["sliding_window"], args = args[-1], args[:-1]
         if (kwargs.get("sliding_window") or 0) > 1 and (caller := foreign_caller()) is not None:
             saved_by = getattr(getattr(caller.f_locals.get("self"), "config", None), "transformers_version", None)
             if saved_by and [int(number) for number in saved_by.split(".")[:2]] < [4, 39]:

@@ -84,7 +84,7 @@ def _prepare_model_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     forward = traits(model.forward)
     named = dict(zip(forward.parameters, args, strict=False)) | kwargs
     key = next((name for name in ("past_key_values", "cache") if name in named), forward.cache_name)
-    cache = named.get(key or "")
+    cache: Any = named.get(key or "")
     use_cache = getattr(model.config, "use_cache", False) if named.get("use_cache") is None else named["use_cache"]
     slides = hasattr(cache_utils, "DynamicSlidingWindowLayer") and sliding_window(model.config)
     if slides and key and cache is None and use_cache and key not in forward.parameters[: len(args)]:
@@ -166,4 +166,5 @@ def _call_with_pair(attend: Any, kwargs: dict[str, Any], name: str, index: int) 
             held.append(tensor)
     if index == 0:
         cache._seen_tokens = cache.get_seq_length()
-    return (*(value for value in outputs if value is not present), None)[:2] + (cache,)
+    output, weights, *_ = *(value for value in outputs if value is not present), None
+    return output, weights, cache

@@ -32,7 +32,7 @@ def _init(family: Family, original: Any, module: Any, *args: Any, **kwargs: Any)
     if not (args and isinstance(args[0], int)) and "dim" not in kwargs:
         original(module, *args, **kwargs)
         return
-    given = {"max_position_embeddings": 2048, "base": 10000, "device": None, "scaling_factor": 1.0}
+    given: dict[str, Any] = {"max_position_embeddings": 2048, "base": 10000, "device": None, "scaling_factor": 1.0}
     given |= dict(zip(("dim", *given), args, strict=False)) | kwargs
     kind = getattr(module, "_scaling", None)
     config = given.pop("config", None) or family.part("Config")(

@@ -112,7 +112,7 @@ def _translate(original: Any, attention: Any, named: dict[str, Any]) -> Any:
         attention.layer_idx or 0,
         isinstance(past, tuple | list) or (past is None and named.get("use_cache")),
     )
-    cache = past
+    cache: Any = past
     if as_pair:
         cache, attention.layer_idx = cache_utils.DynamicCache(), index
         if past is not None:

@@ -24,6 +24,7 @@ def tied_weights(patches: Patches) -> None:
     """`get_output_embeddings`, `_tie_weights` and a model's own `tie_weights` decide what is tied."""
     patches.set(PreTrainedModel, "_tie_or_clone_weights", _share)
     patches.wrap(PreTrainedModel, "get_expanded_tied_weights_keys", _pairs)
+    patches.wrap(PreTrainedModel, "mark_tied_weights_as_initialized", _keep_missing)
 
     def visit(cls: Any) -> None:
         own = traits(vars(cls).get("tie_weights"))
@@ -36,6 +37,14 @@ def tied_weights(patches: Patches) -> None:
 def _share(model: Any, output_embeddings: Any, input_embeddings: Any) -> None:
     output_embeddings.weight = input_embeddings.weight
     model._adjust_bias(output_embeddings, input_embeddings)
+
+
+def _keep_missing(original: Any, model: Any, *reports: Any) -> None:
+    """5.3 takes the tied weights of remote code off the list of missing ones, and then does not tie them."""
+    missing = [set(report.missing_keys) & model.all_tied_weights_keys.keys() for report in reports]
+    original(model, *reports)
+    for report, keys in zip(reports, missing, strict=True):
+        report.missing_keys |= keys
 
 
 def _tie_both_ways(own: Any, model: Any, **options: Any) -> Any:

@@ -1,0 +1,50 @@
+"""The caches in `format1/`. They were written once, by `python tests/saved.py`, and must open in every later release."""
+
+from pathlib import Path
+
+import torch
+from harness import CACHES, decoder, static, step, whisper
+from safetensors.torch import save_file
+
+import kvcompat
+
+FOLDER = Path(__file__).parent / "format1"
+IDS = (torch.arange(17)[None] * 37) % 90 + 3
+KINDS = {
+    **CACHES,
+    "base": lambda model: kvcompat.Cache(),
+    "offloaded-static": lambda model: kvcompat.OffloadedStaticCache(model.config, 2, 32),
+    "encoder-decoder": lambda model: kvcompat.EncoderDecoderCache(kvcompat.DynamicCache(), static(model)),
+}
+
+
+def noise(count, seed):
+    """The same numbers with every torch, in [-0.5, 0.5)."""
+    steps = torch.arange(count) + 1000 * seed
+    return (steps * steps * 7919 + steps * 104_729) % 1009 / 1009 - 0.5
+
+
+def model_for(name):
+    """Its weights do not depend on how a release initialises them."""
+    model = whisper() if name == "encoder-decoder" else decoder()
+    for seed, (label, weight) in enumerate(sorted(model.named_parameters())):
+        weight.data = noise(weight.numel(), seed).view_as(weight) + ("norm.weight" in label)
+    return kvcompat.attach(model) if name == "configured" else model
+
+
+def feed(model, cache, ids):
+    if model.config.is_encoder_decoder:
+        return step(model, noise(160, 1).view(1, 8, 20), cache, decoder_input_ids=ids)
+    return step(model, ids, cache)
+
+
+if __name__ == "__main__":
+    torch.set_grad_enabled(False)
+    logits = {}
+    for name, make in KINDS.items():
+        model = model_for(name)
+        cache = make(model)
+        feed(model, cache, IDS[:, :16])
+        cache.save(FOLDER / f"{name}.safetensors")
+        logits[name] = feed(model, cache, IDS[:, 16:])
+    save_file(logits, FOLDER / "next-logits.safetensors")

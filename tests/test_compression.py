@@ -1,0 +1,188 @@
+"""Eviction equals an uncached forward pass with the evicted positions hidden, and frees their memory."""
+
+import copy
+
+import pytest
+import torch
+from harness import close, count_tokens, decoder, filled, full, generate, left_padded, same, since, step, t5, tokens, uncached
+
+import kvcompat
+from kvcompat import CacheError, CompressedCache
+from kvcompat.compression.methods import METHODS
+
+pytestmark = full
+each_method = pytest.mark.parametrize("method", METHODS)
+
+
+def held(cache):
+    """The tokens that a head holds, on average, in the fullest row."""
+    return float((sum((cache.kept_positions(layer) >= 0).sum((1, 2)) for layer in (0, 1)) / 4).max())
+
+
+def without_evicted(ids, context, cache):
+    """Written apart from the oracle of `verify`, so that each checks the other."""
+    model, length = decoder(attn_implementation="eager"), ids.shape[1]
+    for index, layer in enumerate(model.model.layers):
+        mask = torch.full((1, 4, length, length), -1e9).triu(1)
+        for head in range(4):
+            gone = sorted(set(range(context)) - set(cache.kept_positions(index)[0, head // 2].tolist()))
+            mask[0, head, context:, gone] = -1e9
+        layer.self_attn.register_forward_pre_hook(
+            lambda _, args, kwargs, mask=mask: (args, kwargs | {"attention_mask": mask}), with_kwargs=True
+        )
+    return uncached(model, ids)[:, context:]
+
+
+@each_method
+def test_later_tokens_see_exactly_what_was_kept(method):
+    model, ids = decoder(), tokens(604)
+    cache = filled(model, ids[:, :600], CompressedCache(model, method, keep=0.25))
+    assert held(cache) == 150 and cache.get_seq_length() == 600
+    assert cache.nbytes < 0.27 * 600 * 256
+    right = without_evicted(ids, 600, cache)
+    close(torch.cat([step(model, ids[:, 600:603], cache), step(model, ids[:, 603:], cache)], 1), right)
+
+
+@each_method
+@pytest.mark.parametrize("amount", [{"keep": 0.5}, {"budget": 40}, {"budget": 40, "bits": 8}], ids=str)
+def test_a_padded_row_equals_that_row_alone(method, amount):
+    model, rows = decoder(), (tokens(90), tokens(36, seed=2))
+
+    def scores(ids):
+        return torch.stack(generate(model, ids, CompressedCache(model, method, **amount), new=9).scores)
+
+    # A difference in the last bit of a key can round it to the next of 256 levels.
+    close(scores(left_padded(*rows)), torch.cat([scores(row) for row in rows], 1), 0.05 if "bits" in amount else 1e-3)
+
+
+@each_method
+@pytest.mark.parametrize("bits", [None, 4])
+def test_a_budget_holds_over_turns(method, bits):
+    model, ids = decoder(), tokens(30)
+    cache, peaks = CompressedCache(model, method, budget=24, bits=bits), []
+    for turn in range(2):
+        watch = [lambda _, scores: peaks.append(held(cache)) or scores]
+        ids = generate(model, torch.cat([ids, tokens(9, seed=turn)], 1), cache, new=10, logits_processor=watch).sequences
+    assert 21 <= min(peaks) and max(peaks) == 24
+    assert cache.get_seq_length() == 67
+
+
+def test_h2o_accumulates_over_evictions():
+    model, ids = decoder(num_hidden_layers=1, attn_implementation="eager"), tokens(40)
+    cache, total = CompressedCache(model, "h2o", budget=16), torch.zeros(2, 40)
+    for chunk in ids.split([20, 1, 1, 1, 17], 1):
+        fresh = torch.arange(chunk.shape[1]).expand(2, -1) + cache.get_seq_length()
+        slots = torch.cat([cache.kept_positions(0)[0], fresh], 1) if cache else fresh
+        weights = model(chunk, past_key_values=cache, output_attentions=True).attentions[0][0]
+        total.scatter_add_(1, slots, weights.sum(1).unflatten(0, (2, 2)).mean(1))
+    close(cache.layers[0].store.body.scores.view(2, -1), total.gather(1, cache.kept_positions(0)[0]))
+
+
+def test_kvzip_scores_by_the_models_own_repetition():
+    model, ids = decoder(attn_implementation="eager"), tokens(50)
+    attentions = model(ids.repeat(1, 2), output_attentions=True).attentions
+    cache = filled(model, ids, CompressedCache(model, budget=20))
+    for layer, weights in zip(cache.layers, attentions, strict=True):
+        peaks, body = weights[0, :, 50:, :50].unflatten(0, (2, 2)).amax((1, 2)), layer.store.body
+        heads = torch.arange(2).repeat_interleave(torch.tensor(body.counts[0]))
+        close(body.scores, peaks[heads, body.columns.long()])
+
+
+@pytest.mark.parametrize("method", ["snapkv", "h2o", "kvzip"])
+def test_a_prompt_in_chunks_or_as_embeddings_is_compressed_once(method):
+    model, ids = decoder(), tokens(100)
+    whole, chunked = filled(model, ids, CompressedCache(model, method, 0.5)), CompressedCache(model, method, 0.5)
+    with chunked.prompt():
+        step(model, ids[:, :50], chunked)
+        step(model, None, chunked, inputs_embeds=model.get_input_embeddings()(ids[:, 50:90]))
+        step(model, ids[:, 90:], chunked)
+    assert torch.equal(chunked.kept_positions(1), whole.kept_positions(1))
+
+
+@since("4.52")
+def test_generate_in_chunks():
+    model, ids = decoder(), tokens(100)
+    got, right = (generate(model, ids, CompressedCache(model, "snapkv", 0.5), **options) for options in ({"prefill_chunk_size": 33}, {}))
+    same(got, right)
+
+
+def test_drafts_after_a_compressed_prompt():
+    model, ids = decoder(), tokens(10).repeat(1, 5)
+    got, right = (generate(model, ids, CompressedCache(model, "knorm", 0.5), **options) for options in ({"prompt_lookup_num_tokens": 3}, {}))
+    assert got.sequences.tolist() == right.sequences.tolist()
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+def test_many_questions_share_a_compressed_context(bits):
+    model, context = decoder(), tokens(800)
+    cache, questions = filled(model, context, CompressedCache(model, keep=0.5, bits=bits)), (tokens(5, seed=2), tokens(2, seed=3))
+    size, fed = cache.nbytes, count_tokens(model)
+    alone = [generate(model, torch.cat([context, each], 1), copy.copy(cache)).scores for each in questions]
+    for ids in (torch.cat([context.expand(2, -1), left_padded(*questions)], 1), left_padded(*(torch.cat([context, each], 1) for each in questions))):
+        with cache.temporary():
+            together = generate(model, ids, cache)
+            assert cache.nbytes < size + 2 * 40 * 256
+        close(torch.stack(together.scores), torch.cat([torch.stack(each) for each in alone], 1))
+    assert max(fed) == 10 and cache.nbytes == size
+
+
+def test_another_prompt_starts_again():
+    model = decoder()
+    cache = filled(model, tokens(60), CompressedCache(model, keep=0.5))
+    ids = torch.cat([tokens(60)[:, :30], tokens(20, seed=4)], 1)
+    same(generate(model, ids, cache), generate(model, ids, CompressedCache(model, keep=0.5)))
+
+
+def test_a_rollback_into_the_compressed_part_is_refused():
+    model, ids = decoder(), tokens(64)
+    cache = filled(model, ids[:, :60], CompressedCache(model, keep=0.5))
+    first = step(model, ids[:, 60:], cache)
+    with pytest.raises(CacheError, match="compressed together"):
+        cache.crop(-5)
+    cache.crop(-4)
+    close(step(model, ids[:, 60:], cache), first, 0)
+
+
+def test_a_scorer_of_ones_own():
+    model = decoder()
+    cache = filled(model, tokens(20), CompressedCache(model, lambda layer: layer.positions % 2, keep=0.5))
+    assert cache.kept_positions(0).tolist() == [[list(range(1, 20, 2))] * 2]
+    cache = CompressedCache(model, lambda layer: layer.keys, keep=0.5)
+    with pytest.raises(CacheError, match="kv_heads, slots"):
+        step(model, tokens(20), cache)
+    assert not cache
+
+
+def test_a_prompt_shorter_than_the_window_is_kept_whole():
+    model = decoder()
+    assert held(filled(model, tokens(30), CompressedCache(model, "snapkv", keep=0.1))) == 30
+
+
+@pytest.mark.parametrize(
+    "options, cause",
+    [
+        ({"keep": 0}, "keep"),
+        ({"keep": 1.5}, "keep"),
+        ({"keep": float("nan")}, "keep"),
+        ({}, "either"),
+        ({"keep": 0.5, "budget": 8}, "not both"),
+        ({"budget": 0}, "budget"),
+        ({"keep": 0.5, "method": "magic"}, "unknown method"),
+        ({"keep": 0.5, "bits": 3}, "bits"),
+        ({"keep": 0.5, "allocation": "magic"}, "allocation"),
+    ],
+)
+def test_bad_settings(options, cause):
+    with pytest.raises(CacheError, match=cause):
+        CompressedCache(decoder(), **options)
+
+
+def test_unsupported_models():
+    model = t5()
+    with pytest.raises(CacheError, match=r"attention interface|decoder-only"):
+        CompressedCache(model, keep=0.5)
+    assert "forward" not in vars(model)
+    cache = CompressedCache(decoder(), keep=0.5)
+    with pytest.raises(CacheError, match="attach"):
+        step(decoder(), tokens(4), cache)
+    assert not cache and isinstance(cache, kvcompat.Cache)

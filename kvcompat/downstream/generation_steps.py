@@ -145,7 +145,7 @@ class OldSteps:
         if not traits(self.model.forward).foreign:
             inputs = _renamed(inputs, self.name, self.key)
         outputs = self.model(**inputs)
-        past = outputs[self.name] if self.name in outputs else None
+        past = outputs.get(self.name)
         if self.rolls_back and past is not None:
             if type(past) in (tuple, list) and self.cache_position is not None:
                 tokens = int(self.cache_position[-1]) + 1

@@ -40,5 +40,6 @@ def export(patches: Patches, home: str, names: dict[str, Any], top_level: bool =
 
         # Some releases import themselves a second time, so the package is not always the same object.
         patches.wrap(type(transformers), "__getattr__", lookup)
-        for name in offered.keys() & vars(transformers).keys():
-            patches.set(transformers, name, offered[name])
+        for package in {transformers, sys.modules["transformers"]}:
+            for name in offered.keys() & vars(package).keys():
+                patches.set(package, name, offered[name])

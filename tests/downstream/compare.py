@@ -51,12 +51,13 @@ def check(case, folder):
     import scenarios
     import torch
 
-    model, recorded, faults = case.load(folder), torch.load(folder / "results.pt"), []
+    model, recorded, faults, gaps = case.load(folder), torch.load(folder / "results.pt"), [], []
     for scenario in (scenario for scenario in case.scenarios if scenario.__name__ in recorded):
-        found = scenarios.differences(scenario(model), recorded[scenario.__name__])
-        faults += [f"{scenario.__name__}: {difference}" for difference in found]
+        got, right = scenario(model), recorded[scenario.__name__]
+        faults += [f"{scenario.__name__}: {difference}" for difference in scenarios.differences(got, right)]
+        gaps.append(scenarios.logit_gap(got, right))
     assert not faults, "; ".join(faults)
-    return f"same in {len(recorded)} scenarios"
+    return f"same in {len(recorded)} scenarios, logits within {max(gaps):.0e}"
 
 
 def work_through(action, cases, work):

@@ -57,12 +57,24 @@ def static_arguments(folder):
     continues(model, cache)
 
 
+def dropped_arguments(folder):
+    model = shipped()
+    for cache in (
+        transformers.DynamicCache(2),
+        transformers.DynamicCache(num_hidden_layers=2),
+        transformers.StaticCache(config=model.config, batch_size=1, max_cache_len=12),
+    ):
+        model(tokens(9)[:, :6], past_key_values=cache)
+        continues(model, cache)
+
+
 def sink_cache(folder):
     assert isinstance(transformers.SinkCache(window_length=8, num_sink_tokens=2), kvcompat.SinkCache)
 
 
 def hybrid_cache(folder):
-    assert isinstance(transformers.HybridCache(shipped().config, 1, 12), kvcompat.StaticCache)
+    cache = transformers.HybridCache(config=shipped().config, max_batch_size=3, max_cache_len=12)
+    assert (cache.max_batch_size, cache.max_cache_len) == (3, 12)
 
 
 def removed_classes(folder):
@@ -90,6 +102,20 @@ def tensor_lists(folder):
 def lengths(folder):
     _, cache = filled()
     assert (cache.get_usable_length(1), cache.get_max_length(), cache.get_max_cache_shape()) == (6, None, None)
+
+
+def static_sizes(folder):
+    cache = transformers.StaticCache(config=shipped().config, max_batch_size=3, max_cache_len=12)
+    assert (cache.max_batch_size, cache.max_cache_len) == (3, 12)
+
+
+def batch_splits(folder):
+    model, cache = filled()
+    other = model(tokens(6, seed=2), use_cache=True).past_key_values
+    joined = cache_utils.DynamicCache.from_batch_splits([other, other, cache])
+    first, last = joined.batch_split(3, 2)
+    close(first.value_cache[1], other.value_cache[1].repeat(2, 1, 1, 1))
+    continues(model, last)
 
 
 def tuple_form(folder):

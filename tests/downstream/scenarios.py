@@ -104,14 +104,18 @@ REQUIRED = (forward, greedy, padded, beams)
 ALL = (*REQUIRED, by_hand, uncached, embeddings, prefix, prefix_object)
 
 
+def logit_gap(got, right):
+    """The largest difference. A token that both results forbid has none."""
+    got, right = got["logits"].float(), right["logits"].float()
+    return float((got - right).abs().masked_fill(got == right, 0).max()) if got.shape == right.shape else torch.inf
+
+
 def differences(got, right):
     """What differs between two results of a scenario."""
     found = [f"{key} {got[key]}, not {right[key]}" for key in ("tokens", "steps") if got.get(key) != right.get(key)]
     # Releases differ in whether `generate` makes a DynamicCache or lets the model make tuples.
     if got.get("cache") != right.get("cache") and {got["cache"], right["cache"]} != {"tuple", "DynamicCache"}:
         found.append(f"cache {got['cache']}, not {right['cache']}")
-    if got["logits"].shape != right["logits"].shape:
-        found.append(f"logits of shape {tuple(got['logits'].shape)}")
-    elif not torch.allclose(got["logits"].float(), right["logits"].float(), atol=1e-3, rtol=0):
-        found.append(f"logits off by {(got['logits'] - right['logits']).nan_to_num(0).abs().max():.3g}")
+    if not (gap := logit_gap(got, right)) <= 1e-3:  # NaN fails too
+        found.append(f"logits off by {gap:.3g}")
     return found

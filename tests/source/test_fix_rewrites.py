@@ -79,7 +79,7 @@ REWRITES = {
 }
 
 LEFT = {
-    "install would not help": "past_key_values.batch_split(4, 2)\n",
+    "install would not help": "import transformers\npast_key_values.crop(0)\n",
     "no certain rewrite": "from transformers import AdamW\n",
     "a result that is handed on": AVAILABLE + "report(have('a'))\n",
     "nowhere to put install": "from __future__ import annotations; past_key_values[0]\n",

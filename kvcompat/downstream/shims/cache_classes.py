@@ -43,17 +43,33 @@ def bare_base(patches: Patches) -> None:
 
 def static_arguments(patches: Patches) -> None:
     """`StaticCache(config, max_batch_size, max_cache_len, device, dtype)` keeps the meaning of each position."""
+    classes = [vars(cache_utils).get(name) for name in ("StaticCache", "HybridCache", "SlidingWindowCache")]
 
     def init(original: Any, cache: Any, *args: Any, **kwargs: Any) -> None:
         old_order = (len(args) > 2 and not isinstance(args[2], bool)) or (len(args) == 2 and "max_cache_len" in kwargs)
-        if old_order and type(cache) is cache_utils.StaticCache:
+        if old_order and type(cache) in classes:
             cache.__class__ = kvcompat.StaticCache
             vars(cache).update(vars(kvcompat.StaticCache.__new__(kvcompat.StaticCache)))
             cache.__init__(*args, **kwargs)
         else:
             original(cache, *args, **kwargs)
 
-    patches.wrap(cache_utils.StaticCache, "__init__", init)
+    for cls in dict.fromkeys(filter(None, classes)):
+        patches.wrap(cls, "__init__", init)
+
+
+def dropped_arguments(patches: Patches) -> None:
+    """`DynamicCache` takes `num_hidden_layers`, and `StaticCache` takes `batch_size`."""
+
+    def dynamic(original: Any, cache: Any, *args: Any, num_hidden_layers: Any = None, **kwargs: Any) -> None:
+        original(cache, *args[1:] if args and isinstance(args[0], int) else args, **kwargs)
+
+    def static(original: Any, cache: Any, *args: Any, batch_size: int | None = None, **kwargs: Any) -> None:
+        original(cache, *args, **kwargs if batch_size is None else {"max_batch_size": batch_size, **kwargs})
+
+    patches.wrap(cache_utils.DynamicCache, "__init__", dynamic)
+    if "batch_size" not in traits(cache_utils.StaticCache.__init__).parameters:
+        patches.wrap(cache_utils.StaticCache, "__init__", static)
 
 
 def sink_cache(patches: Patches) -> None:

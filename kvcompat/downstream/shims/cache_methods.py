@@ -20,28 +20,28 @@ def _is_shipped(cache: Any) -> bool:
     return bool(type(cache).__module__ == cache_utils.__name__)
 
 
+def _attribute(name: str, read: Any, write: Any = None) -> property:
+    """A model's own subclass may have a plain attribute of the same name."""
+
+    def getter(cache: Any) -> Any:
+        return vars(cache)[name] if name in vars(cache) else read(cache)
+
+    def setter(cache: Any, value: Any) -> None:
+        if write is not None and _is_shipped(cache):
+            write(cache, value)
+        else:
+            vars(cache)[name] = value
+
+    return property(getter, setter)
+
+
 def tensor_lists(patches: Patches) -> None:
     """`key_cache` and `value_cache` can be read, assigned and appended to, and `seen_tokens` counts."""
-
-    def attribute(name: str, read: Any, write: Any) -> property:
-        """A model's own subclass may have a plain attribute of the same name."""
-
-        def getter(cache: Any) -> Any:
-            return vars(cache)[name] if name in vars(cache) else read(cache)
-
-        def setter(cache: Any, value: Any) -> None:
-            if _is_shipped(cache):
-                write(cache, value)
-            else:
-                vars(cache)[name] = value
-
-        return property(getter, setter)
-
     for name, side in (("key_cache", 0), ("value_cache", 1)):
         view = partial(tensor_list, side=side)
-        patches.set(cache_utils.Cache, name, attribute(name, view, lambda c, new, view=view: view(c).replace(new)))
-    patches.set(cache_utils.Cache, "_seen_tokens", attribute("_seen_tokens", seen_tokens, set_seen_tokens))
-    patches.set(cache_utils.Cache, "seen_tokens", attribute("seen_tokens", lambda c: c._seen_tokens, set_seen_tokens))
+        patches.set(cache_utils.Cache, name, _attribute(name, view, lambda c, new, view=view: view(c).replace(new)))
+    patches.set(cache_utils.Cache, "_seen_tokens", _attribute("_seen_tokens", seen_tokens, set_seen_tokens))
+    patches.set(cache_utils.Cache, "seen_tokens", _attribute("seen_tokens", lambda c: c._seen_tokens, set_seen_tokens))
 
 
 def lengths(patches: Patches) -> None:
@@ -75,6 +75,39 @@ def _usable_length(cache: Any, new_seq_length: int, layer_idx: int = 0) -> int:
     held = int(cache.get_seq_length(layer_idx))
     limit = None if isinstance(cache, cache_utils.DynamicCache) else cache.get_max_length()
     return held if limit is None or limit < 0 else min(held, limit - new_seq_length)
+
+
+def static_sizes(patches: Patches) -> None:
+    """A static cache has `max_batch_size` and `max_cache_len`."""
+
+    def init(original: Any, cache: Any, *args: Any, **kwargs: Any) -> None:
+        original(cache, *args, **kwargs)
+        if kwargs.get("max_batch_size") is not None:
+            cache.max_batch_size = kwargs["max_batch_size"]
+
+    static = cache_utils.StaticCache
+    patches.wrap(static, "__init__", init)
+    patches.set(static, "max_batch_size", _attribute("max_batch_size", lambda cache: cache.batch_size))
+    patches.set(static, "max_cache_len", _attribute("max_cache_len", lambda cache: cache.get_max_length()))
+
+
+def batch_splits(patches: Patches) -> None:
+    """`batch_split` and `from_batch_splits` exist."""
+
+    def rebuilt(like: Any, layers: Any) -> Any:
+        return to_cache(layers, isinstance(like, cache_utils.EncoderDecoderCache))
+
+    def split(cache: Any, full_batch_size: int, split_size: int, num_hidden_layers: Any = None) -> list[Any]:
+        layers, starts = to_tuples(cache) or (), range(0, full_batch_size, split_size)
+        return [rebuilt(cache, [[t[row : row + split_size] for t in layer] for layer in layers]) for row in starts]
+
+    def join(cls: type, splits: list[Any], num_hidden_layers: Any = None) -> Any:
+        layers = zip(*(to_tuples(each) or () for each in splits), strict=True)
+        return rebuilt(splits[0], [[torch.cat(side) for side in zip(*layer, strict=True)] for layer in layers])
+
+    for cls in (cache_utils.DynamicCache, cache_utils.EncoderDecoderCache):
+        patches.add(cls, "batch_split", split)
+        patches.add(cls, "from_batch_splits", classmethod(join))
 
 
 def tuple_form(patches: Patches) -> None:

@@ -31,7 +31,6 @@ COMMON = {
     "max_batch_size": since("5.20"),
     "max_cache_len": since("5.20"),
 }
-NOT_RESTORED = {"batch_split", "from_batch_splits", "max_batch_size", "max_cache_len"}
 LISTS = {"key_cache", "value_cache"}
 LISTS_READ_ONLY = since("4.54")  # 4.54 and 4.55 have a view whose items can be read and set, and no more
 SETTINGS = re.compile(r"config|args|param|option|setting", re.IGNORECASE)
@@ -70,11 +69,7 @@ def check(module: Module, caches: Caches) -> Iterator[Break]:
             if not _is_on_cache(node, module, caches, own):
                 continue
             is_store = isinstance(node.ctx, ast.Store)
-            if name in NOT_RESTORED:
-                yield Break(
-                    node, f"a cache no longer has {name}", releases, "use one of kvcompat's caches", caches.moves
-                )
-            elif name == "get_max_length":
+            if name == "get_max_length":
                 message = "get_max_length is gone, and from 5.13 gives -1 for an unbounded cache where it gave None"
                 yield cache_break(node, message, releases, caches, silent=True)
             elif name in LISTS and (is_store or isinstance(module.parents[node], ast.Attribute)):

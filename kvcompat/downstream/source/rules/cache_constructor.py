@@ -10,7 +10,7 @@ from kvcompat.downstream.source.module import (
     library_name,
 )
 from kvcompat.downstream.source.releases import Releases, since
-from kvcompat.downstream.source.rules.rule import Break, Rule
+from kvcompat.downstream.source.rules.rule import INSTALL, Break, Rule
 
 
 def _fault(name: str, call: ast.Call) -> tuple[str, Releases] | None:
@@ -35,7 +35,9 @@ def check(module: Module, caches: Caches) -> Iterator[Break]:
     for call in module.nodes(ast.Call):
         name = library_name(module.resolve(call.func))
         if name in PROVIDED and (fault := _fault(name, call)):
-            yield Break(call, *fault, f"import {name} from kvcompat", caches.moves)
+            restored = name != "QuantizedCache"
+            remedy = f"import {name} from kvcompat" + (f", or {INSTALL}" if restored else "")
+            yield Break(call, *fault, remedy, caches.moves, restored)
 
 
 RULE = Rule("KV203", "cache-constructor", check)

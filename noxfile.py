@@ -103,6 +103,19 @@ def typecheck(session: nox.Session) -> None:
 
 
 @nox.session
+def package(session: nox.Session) -> None:
+    """Install from a built wheel and from a git URL, and run each outside the checkout."""
+    python, release, scratch = shared_python(session), release_dir(session, "latest"), HOME / "package"
+    shutil.rmtree(scratch, ignore_errors=True)
+    session.run(python, "-m", "uv", "build", "--quiet", "--python", python, "--out-dir", scratch, ROOT)
+    for name, source in {"wheel": str(*scratch.glob("*.whl")), "git": f"kvcompat @ git+{ROOT.as_uri()}"}.items():
+        folder = installed(session, name, "--no-deps", source, refresh=True)
+        with session.chdir(scratch):
+            for command in (["verify"], ["scan", folder / "kvcompat" / "storage"], ["run", "-m", "platform"]):
+                session.run(python, "-m", "kvcompat", *command, env={"PYTHONPATH": f"{folder}{os.pathsep}{release}"})
+
+
+@nox.session
 def sweep(session: nox.Session) -> None:
     """The conformance suite on the last patch of every minor release, or of those given: `nox -s sweep -- 5.3`."""
     failed = []

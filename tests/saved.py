@@ -16,6 +16,7 @@ KINDS = {
     "offloaded-static": lambda model: kvcompat.OffloadedStaticCache(model.config, 2, 32),
     "encoder-decoder": lambda model: kvcompat.EncoderDecoderCache(kvcompat.DynamicCache(), static(model)),
 }
+ATTACHED = ("configured", "rolling", "sink", "keep", "budget", "keep-bits")
 
 
 def noise(count, seed):
@@ -29,7 +30,7 @@ def model_for(name):
     model = whisper() if name == "encoder-decoder" else decoder()
     for seed, (label, weight) in enumerate(sorted(model.named_parameters())):
         weight.data = noise(weight.numel(), seed).view_as(weight) + ("norm.weight" in label)
-    return kvcompat.attach(model) if name == "configured" else model
+    return kvcompat.attach(model) if name in ATTACHED else model
 
 
 def feed(model, cache, ids):

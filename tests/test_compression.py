@@ -4,7 +4,22 @@ import copy
 
 import pytest
 import torch
-from harness import close, count_tokens, decoder, filled, full, generate, left_padded, same, since, step, t5, tokens, uncached
+from harness import (
+    close,
+    count_tokens,
+    decoder,
+    filled,
+    full,
+    generate,
+    left_padded,
+    same,
+    since,
+    step,
+    t5,
+    tokens,
+    uncached,
+    whisper,
+)
 
 import kvcompat
 from kvcompat import CacheError, CompressedCache
@@ -62,8 +77,10 @@ def test_a_budget_holds_over_turns(method, bits):
     cache, peaks = CompressedCache(model, method, budget=24, bits=bits), []
     for turn in range(2):
         watch = [lambda _, scores: peaks.append(held(cache)) or scores]
-        ids = generate(model, torch.cat([ids, tokens(9, seed=turn)], 1), cache, new=10, logits_processor=watch).sequences
-    assert 21 <= min(peaks) and max(peaks) == 24
+        ids = generate(
+            model, torch.cat([ids, tokens(9, seed=turn)], 1), cache, new=10, logits_processor=watch
+        ).sequences
+    assert min(peaks) >= 21 and max(peaks) == 24
     assert cache.get_seq_length() == 67
 
 
@@ -102,23 +119,35 @@ def test_a_prompt_in_chunks_or_as_embeddings_is_compressed_once(method):
 @since("4.52")
 def test_generate_in_chunks():
     model, ids = decoder(), tokens(100)
-    got, right = (generate(model, ids, CompressedCache(model, "snapkv", 0.5), **options) for options in ({"prefill_chunk_size": 33}, {}))
+    got, right = (
+        generate(model, ids, CompressedCache(model, "snapkv", 0.5), **options)
+        for options in ({"prefill_chunk_size": 33}, {})
+    )
     same(got, right)
 
 
 def test_drafts_after_a_compressed_prompt():
     model, ids = decoder(), tokens(10).repeat(1, 5)
-    got, right = (generate(model, ids, CompressedCache(model, "knorm", 0.5), **options) for options in ({"prompt_lookup_num_tokens": 3}, {}))
+    got, right = (
+        generate(model, ids, CompressedCache(model, "knorm", 0.5), **options)
+        for options in ({"prompt_lookup_num_tokens": 3}, {})
+    )
     assert got.sequences.tolist() == right.sequences.tolist()
 
 
 @pytest.mark.parametrize("bits", [None, 4])
 def test_many_questions_share_a_compressed_context(bits):
     model, context = decoder(), tokens(800)
-    cache, questions = filled(model, context, CompressedCache(model, keep=0.5, bits=bits)), (tokens(5, seed=2), tokens(2, seed=3))
+    cache, questions = (
+        filled(model, context, CompressedCache(model, keep=0.5, bits=bits)),
+        (tokens(5, seed=2), tokens(2, seed=3)),
+    )
     size, fed = cache.nbytes, count_tokens(model)
     alone = [generate(model, torch.cat([context, each], 1), copy.copy(cache)).scores for each in questions]
-    for ids in (torch.cat([context.expand(2, -1), left_padded(*questions)], 1), left_padded(*(torch.cat([context, each], 1) for each in questions))):
+    for ids in (
+        torch.cat([context.expand(2, -1), left_padded(*questions)], 1),
+        left_padded(*(torch.cat([context, each], 1) for each in questions)),
+    ):
         with cache.temporary():
             together = generate(model, ids, cache)
             assert cache.nbytes < size + 2 * 40 * 256
@@ -178,11 +207,48 @@ def test_bad_settings(options, cause):
 
 
 def test_unsupported_models():
-    model = t5()
-    with pytest.raises(CacheError, match=r"attention interface|decoder-only"):
+    model = decoder("Bloom")
+    with pytest.raises(CacheError, match="attention interface"):
         CompressedCache(model, keep=0.5)
     assert "forward" not in vars(model)
     cache = CompressedCache(decoder(), keep=0.5)
     with pytest.raises(CacheError, match="attach"):
         step(decoder(), tokens(4), cache)
     assert not cache and isinstance(cache, kvcompat.Cache)
+
+
+def latent():
+    sizes = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8}
+    return decoder("DeepseekV3", num_key_value_heads=4, first_k_dense_replace=2, **sizes)
+
+
+@since("5.24")
+@pytest.mark.parametrize("build", [latent, lambda: decoder("DiffLlama")], ids=["latent", "differential"])
+@pytest.mark.parametrize("amount", [{"keep": 0.4}, {"budget": 8}], ids=str)
+@pytest.mark.parametrize("method", ["kvzip", "keydiff"])
+def test_a_model_that_reworks_its_keys_keeps_the_same_tokens_in_every_head(build, method, amount):
+    model = build()
+    report = kvcompat.verify(model, lambda: CompressedCache(model, method, **amount))
+    assert report, str(report)
+    cache = filled(model, tokens(100), CompressedCache(model, method, **amount))
+    kept = cache.kept_positions(0)
+    assert kept.shape[2] < 80 and (kept == kept[:, :1]).all()
+    with pytest.raises(CacheError, match="kvzip, keydiff"):
+        step(model, tokens(100), CompressedCache(model, "snapkv", **amount))
+
+
+@since("5.24")
+@pytest.mark.parametrize("build", [whisper, t5])
+@pytest.mark.parametrize("method", ["kvzip", "h2o"])
+def test_the_decoder_of_an_encoder_decoder(build, method):
+    model = build()
+    report = kvcompat.verify(model, lambda: CompressedCache(model, method, budget=8))
+    assert report and [check.status for check in report.checks[:3]] == ["pass"] * 3, str(report)
+    source = tokens(5) if build is t5 else torch.randn(1, 8, 20)
+    cache = kvcompat.EncoderDecoderCache(CompressedCache(model, method, budget=8), kvcompat.DynamicCache())
+    step(model, source, cache, decoder_input_ids=tokens(14))
+    assert (cache.self_attention_cache.kept_positions(0) >= 0).sum() < 4 * 14
+    with pytest.raises(CacheError, match="takes EncoderDecoderCache"):
+        step(model, source, CompressedCache(model, keep=0.5), decoder_input_ids=tokens(4))
+    with pytest.raises(CacheError, match="cross-attention cache cannot evict"):
+        kvcompat.EncoderDecoderCache(kvcompat.DynamicCache(), CompressedCache(model, keep=0.5))

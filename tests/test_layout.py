@@ -39,7 +39,7 @@ def test_only_the_adapters_look_at_the_release():
         if path.parts[0] not in ("adapters", "downstream"):
             assert not [name for name in imports(source) if name.split(".")[0] in ("transformers", "packaging")], path
             assert "within(" not in source, path
-        if path.parts[0] != "adapters":
+        if path.parts[0] != "adapters" and "source" not in path.parts:  # `scan` looks for this text in others' code
             assert "transformers.__version__" not in source, path
 
 

@@ -46,6 +46,12 @@ def left_padding(frame: FrameType) -> Tensor | None:
     return (visible.cumsum(1) == 0).sum(1)
 
 
+def mask_columns(frame: FrameType) -> int | None:
+    """How many columns the calling attention's mask has: 0 if it was given none, and None if we cannot tell."""
+    mask = frame.f_locals.get("attention_mask", ())
+    return 0 if mask is None else mask.shape[3] if isinstance(mask, Tensor) and mask.ndim == 4 else None
+
+
 def has_position_bias(frame: FrameType) -> bool:
     """Whether the calling attention adds a bias for each column to its scores, as ALiBi and T5 do."""
     names = frame.f_locals

@@ -89,10 +89,9 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def cache_layer(attention: nn.Module) -> int:
-    """The cache layer whose keys an attention module reads."""
-    shared = getattr(attention, "kv_shared_layer_index", None) if getattr(attention, "is_kv_shared_layer", 0) else None
-    return getattr(attention, "layer_idx", 0) if shared is None else shared
+def position_offsets(root: nn.Module) -> list[nn.Module]:
+    """The modules that keep in `rope_deltas`, and so outside any cache, how far images have shifted the positions."""
+    return [module for module in root.modules() if "rope_deltas" in vars(module)]
 
 
 def token_embeddings(model: Any) -> Any:

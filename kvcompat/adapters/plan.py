@@ -27,9 +27,10 @@ def text_config(config: Any) -> Any:
 
 
 def layer_count(config: Any) -> int:
-    config = text_config(config)
-    names = ("decoder_layers", "num_decoder_layers", "num_hidden_layers")
-    return next((getattr(config, name) for name in names if getattr(config, name, None)), 0)
+    """Of the decoder. Only what is set on the object counts: a name that it lacks may have a default on its class."""
+    text = text_config(config)
+    stated = (vars(each).get(name) for each in (text, config) for name in ("decoder_layers", "num_decoder_layers"))
+    return next(filter(None, stated), None) or getattr(text, "num_hidden_layers", None) or 0
 
 
 def from_stock(layers: list[Any]) -> list[Planned]:
@@ -133,7 +134,9 @@ def learned_positions(model: Any) -> float:
 def stored_heads(config: Any, otherwise: int) -> set[int]:
     """How many heads a cache of this model may hold: latent attention stores one, and a process its share."""
     heads = getattr(text_config(config), "num_key_value_heads", None)
-    if not isinstance(heads, int) or hasattr(text_config(config), "kv_lora_rank"):
+    # Whisper's config gives its encoder's heads under this name, and some families vary them by layer.
+    unclear = ("kv_lora_rank", "decoder_attention_heads", "swa_num_key_value_heads", "num_global_key_value_heads")
+    if not isinstance(heads, int) or any(hasattr(text_config(config), name) for name in unclear):
         return {otherwise}
     return {heads, heads // torch.distributed.get_world_size()} if _distributed() else {heads}
 

@@ -29,6 +29,7 @@ class Attachment:
         """What `rotary.rotations` has found out about the model."""
         self._replaced: list[tuple[nn.Module, str, Any, Any]] = []
         self.attentions = [module for module in root.modules() if models.uses_attention_interface(module)]
+        self.offset_keepers = models.position_offsets(root)
         for module in self.attentions:
             self._replace(module, "config", seam.SeamConfig(module.config))
         for model in models.pretrained_models(root):

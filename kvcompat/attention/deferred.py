@@ -24,9 +24,13 @@ class Context(ABC):
     def tensors(self) -> Pair:
         """Plain keys and values, for a model that works on them between the cache and its attention."""
         raise CacheError(
-            "this model changes its keys or values between the cache and its attention, so a cache that evicts "
-            "tokens cannot serve it; use DynamicCache or QuantizedCache"
+            "this model changes its keys or values between the cache and its attention, so a cache with a "
+            "window cannot serve it; use DynamicCache, QuantizedCache or CompressedCache"
         )
+
+    def attend_reworked(self, call: "Call", keys: Tensor, values: Tensor) -> Any:
+        """Attention over what the model has made of `tensors`, for a context that has set `Step.reworked`."""
+        raise NotImplementedError
 
     def deferred(self, keys: Tensor, values: Tensor, slots: int) -> Any:
         return Deferred(self, 0, keys, slots), Deferred(self, 1, values, slots)

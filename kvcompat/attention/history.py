@@ -45,6 +45,8 @@ class History:
         self.length = 0
         self.media = 0
         """The columns before this one were computed along with images or the like, and only hold as a whole."""
+        self.offsets: Tensor | None = None
+        """(rows, 1): how far the images have shifted later positions, in the models that need to be told."""
         self._chunks: tuple[Tensor, ...] = ()
 
     def fork(self: H) -> H:
@@ -73,6 +75,8 @@ class History:
     def select(self, rows: Rows) -> None:
         if len(self.codes()) > 1:
             self._chunks = (rows.take(self.codes()),)
+        if self.offsets is not None and len(self.offsets) > 1:
+            self.offsets = rows.take(self.offsets)
 
     def agrees_with(self, mask: Tensor | None) -> bool:
         """Whether a step's mask shows the earlier columns as they were shown when they were computed."""
@@ -96,11 +100,13 @@ class History:
 
     def state(self) -> State:
         digest = self.identity and self.identity.digest
-        return {"model": digest, "length": self.length, "media": self.media, "codes": self.codes()}
+        state = {"model": digest, "length": self.length, "media": self.media, "codes": self.codes()}
+        return state if self.offsets is None else {**state, "offsets": self.offsets}
 
     def load(self, state: State) -> None:
         self.identity = state["model"] and Identity(state["model"])
         self.length, self.media, self._chunks = state["length"], state["media"], (state["codes"],)
+        self.offsets = state.get("offsets")
 
 
 def _leading(equal: Tensor) -> Tensor:

@@ -43,6 +43,10 @@ def record(step: Step, history: History, seen: int, given: dict[str, object]) ->
     history.add(codes_of(ids, mask[:, -tokens:] if isinstance(mask, Tensor) else None))
     if media:
         history.media = seen
+        for module in step.entry.attachment.offset_keepers:
+            offsets = module.rope_deltas
+            fits = isinstance(offsets, Tensor) and len(ids) % len(offsets) == 0
+            history.offsets = offsets.repeat_interleave(len(ids) // len(offsets), 0) if fits else None
 
 
 def _is_ordinary(history: History, mask: object, positions: object, seen: int, step: Step) -> bool:

@@ -18,7 +18,8 @@ TOKEN_INPUTS = frozenset({"input_ids", "inputs", "attention_mask"})
 # These do not enter the keys. The others are for decoding only, or say what to return.
 NEUTRAL = frozenset({"labels", "cache_position", "negative_prompt_ids", "negative_prompt_attention_mask"})
 NEUTRAL |= {*models.LAST_LOGITS, *models.CACHE_NAMES, "eos_token_id", "pad_token_id", "bos_token_id"}
-PER_TOKEN = frozenset({"inputs_embeds", "position_ids", "token_type_ids"})
+TOKEN_TYPES = frozenset({"token_type_ids", "mm_token_type_ids"})
+PER_TOKEN = TOKEN_TYPES | {"inputs_embeds", "position_ids"}
 
 
 def other_inputs(inputs: dict[str, Any]) -> set[str]:
@@ -107,7 +108,12 @@ def _reuse(request: Request, cache: Managed, tokens: Tensor) -> bool:
     known = history.identity is None or (request.identity is not None and request.identity.matches(history.identity))
     if not known or max(history.length, request.length) > plan.stable_positions(config) or plan.cuts_its_masks(config):
         return False
-    if request.others or tokens.ndim != 2 or tokens.is_floating_point():
+    # A later turn marks the cached images' tokens as such, without passing the images again.
+    others = request.others - TOKEN_TYPES if history.media else request.others
+    keepers = request.entry.attachment.offset_keepers
+    if others or tokens.ndim != 2 or tokens.is_floating_point():
+        return False
+    if keepers and (not history.media or history.offsets is None):
         return False
     prompts = codes_of(tokens, request.mask)
     picks, length = history.best_rows(prompts[:, :-1])  # the last token is always fed, for its logits
@@ -116,7 +122,13 @@ def _reuse(request: Request, cache: Managed, tokens: Tensor) -> bool:
         if shared and shared + int((prompts == PAD).sum(1).max()) >= length:
             request.context = cache.snapshot() if _keep(cache, [row], shared) else None
             return False
-    return length >= max(history.media, 1) and _keep(cache, picks, length)
+    offsets = history.offsets
+    if length < max(history.media, 1) or not _keep(cache, picks, length):
+        return False
+    for module in keepers:
+        assert offsets is not None
+        module.rope_deltas = offsets[[pick % len(offsets) for pick in picks]].to(tokens.device)
+    return True
 
 
 def _keep(cache: Managed, picks: list[int], length: int) -> bool:

@@ -60,6 +60,10 @@ class Call:
             return False
         return all(kwargs[name] is None or kwargs[name] is False for name in extras.intersection(kwargs))
 
+    @property
+    def has_column_bias(self) -> bool:
+        return self._kwargs.get("position_bias") is not None
+
     def own(self, keys: Tensor, values: Tensor, mask: Any) -> Any:
         return self._own(self.module, self.query, keys, values, mask, *self._args, **self._kwargs)
 
@@ -89,9 +93,13 @@ def attention(
     step = LOCAL.step
     assert step is not None
     call = Call(step, module, query, attention_mask, args, kwargs)
-    if type(key) is Deferred and type(value) is Deferred and (key.context, key.side) == (value.context, 0):
-        return key.context.attend(call)
-    key, value = (each.real() if type(each) is Deferred else each for each in (key, value))
+    if type(key) is Deferred or type(value) is Deferred:
+        whole = type(key) is type(value) and (key.context, key.side) == (value.context, 0)
+        if whole and key.context is not step.reworked:
+            return key.context.attend(call)
+        key, value = (each.real() if type(each) is Deferred else each for each in (key, value))
+    if step.reworked is not None:
+        return step.reworked.attend_reworked(call, key, value)
     whole_prompt = attention_mask is None and query.shape[2] > 1
     odd = query.ndim != 4 or key.ndim != 4 or len(key) != len(query) or key.shape[1] != value.shape[1]
     if whole_prompt or odd or not call.plain or not call.readable_mask(key.shape[2]) or not key.shape[2]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from kvcompat.adapters.surface import Surface
+from kvcompat.attention.deferred import Context
 from kvcompat.attention.history import History
 from kvcompat.attention.masks import Mask
 from kvcompat.errors import CacheError
@@ -75,10 +76,10 @@ class Managed(Surface):
         raise NotImplementedError
 
 
-def new_tokens(inputs: dict[str, Any]) -> Tensor | None:
+def new_tokens(inputs: dict[str, Any], prefix: str = "") -> Tensor | None:
     """The ids, or else the embeddings, that a decoder is given."""
-    ids = inputs.get("input_ids")
-    tokens = inputs.get("inputs_embeds") if ids is None else ids
+    ids = inputs.get(f"{prefix}input_ids")
+    tokens = inputs.get(f"{prefix}inputs_embeds") if ids is None else ids
     return tokens if isinstance(tokens, Tensor) and tokens.ndim > 1 else None
 
 
@@ -93,18 +94,25 @@ class Step:
         self.seam = self.needs_seam or (not wants_weights and entry.attachment.has_seam)
         self.memo: dict[Any, Any] = {}
         """For a cache to keep what all its layers need."""
+        self.reworked: Context | None = None
+        """An evicted layer whose keys the model is working on, so that they will come to the seam as plain tensors."""
         self._masks: list[Mask] = []
 
     @property
+    def prefix(self) -> str:
+        """What the names of the decoder's inputs start with."""
+        return "decoder_" if "decoder_input_ids" in self.entry.parameters else ""
+
+    @property
     def tokens(self) -> Tensor:
-        tokens = new_tokens(self.inputs)
+        tokens = new_tokens(self.inputs, self.prefix)
         if tokens is None:
             raise CacheError(f"{type(self.cache).__name__} needs input_ids or inputs_embeds of a decoder")
         return tokens
 
     def padding_mask(self, columns: int) -> Tensor | None:
         """The (rows, `columns`) mask of real tokens that ends with this step's, or None if all are real."""
-        mask = self.inputs.get("attention_mask")
+        mask = self.inputs.get(f"{self.prefix}attention_mask")
         if mask is None:
             return None
         if not isinstance(mask, Tensor) or mask.ndim != 2 or mask.shape[1] < columns:

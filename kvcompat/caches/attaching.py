@@ -23,13 +23,11 @@ def attach(model: M) -> M:
 
 
 def attach_for(model: Any, feature: str) -> Any:
-    """Attach a decoder for a cache that needs the seam, and return it; leave an unfit model as it was."""
+    """Attach a model for a cache that needs the seam, and return it; leave an unfit model as it was."""
     was_attached = attachment.is_attached(model)
     attached = attachment.attach(model, _adopt)
     try:
         attached.require_seam(feature)
-        if getattr(attached.root.config, "is_encoder_decoder", False):
-            raise CacheError(f"{feature} is for decoder-only models; use EncoderDecoderCache with QuantizedCache")
         if plan.cuts_its_masks(attached.root.config):
             raise CacheError(
                 f"{feature} needs masks that cover every token, which this model builds from transformers 4.53"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from numbers import Real
 from types import FrameType
 from typing import Any
@@ -11,15 +12,16 @@ from torch import Tensor
 
 from kvcompat.adapters import plan
 from kvcompat.adapters.layer import whole_number
-from kvcompat.attention.deferred import Context
+from kvcompat.adapters.shards import Shards
 from kvcompat.attention.seam import Call
 from kvcompat.attention.step import Step
 from kvcompat.caches import attaching, replay
 from kvcompat.caches.base import Options
+from kvcompat.caches.compressed_layer import CompressedLayer, finish
 from kvcompat.caches.dynamic import DynamicCache
 from kvcompat.caches.quantized import checked_bits
 from kvcompat.compression import methods
-from kvcompat.compression.budgets import ALLOCATIONS
+from kvcompat.compression.budgets import ALLOCATIONS, across
 from kvcompat.compression.choice import choose
 from kvcompat.compression.evidence import Scorer
 from kvcompat.compression.scorers.kvzip import Prompts
@@ -29,21 +31,10 @@ from kvcompat.storage.evicting import Evicting
 from kvcompat.storage.ragged import Ragged
 from kvcompat.storage.slots import Precision
 
+Targets = list[int | None]
+
 GROUPS = (64, 64, 1)
 """With `bits`: the tokens that share a key's range, the channels that share a value's, and the exact first keys."""
-
-
-class _Layer(Context):
-    def __init__(self, cache: "CompressedCache", store: Evicting, index: int) -> None:
-        self.cache, self.store, self.index, self.observed = cache, store, index, False
-
-    def attend(self, call: Call) -> Any:
-        if not call.readable_mask(self.store.seen):
-            raise CacheError("this model's mask does not cover every token, so it cannot be applied to a chosen few")
-        if not self.observed:  # later layers may read the same keys
-            self.observed = True
-            self.cache._observe(self.index, self.store, call)
-        return call.over(self.store.segments(), call.mask_for(self.store))
 
 
 class CompressedCache(DynamicCache):
@@ -60,6 +51,8 @@ class CompressedCache(DynamicCache):
     """Hears each layer's queries during a replay."""
     _holding = False
     _held_step: Step | None = None
+    _reads: tuple[tuple[int, int], ...] = ()
+    """(id of the module, layer) for each call of attention in the last step, so that `verify` can follow them."""
 
     def __init__(
         self,
@@ -153,7 +146,10 @@ class CompressedCache(DynamicCache):
 
     def _begin(self, step: Step) -> None:
         step.entry.attachment.require_seam("CompressedCache")
+        if step.prefix and step.cache is self:
+            raise CacheError("an encoder-decoder takes EncoderDecoderCache(CompressedCache(...), DynamicCache())")
         super()._begin(step)
+        self._reads = ()
         if self._scoring() and self._listener is None:
             step.memo["real"] = step.padding_mask(self.get_seq_length() + step.tokens.shape[1])
 
@@ -164,18 +160,30 @@ class CompressedCache(DynamicCache):
             raise CacheError(
                 "CompressedCache needs its model to be attached, and not compiled; call kvcompat.attach(model)"
             )
+        finish(self._step)
         store.append(keys, values)
-        pair: Pair = _Layer(self, store, index).deferred(keys, values, store.seen)
+        layer = CompressedLayer(store, self._step, partial(self._observe, index, store))
+        pair: Pair = layer.deferred(keys, values, store.seen)
         return pair
 
-    def _observe(self, index: int, store: Evicting, call: Call) -> None:
+    def _observe(self, index: int, store: Evicting, call: Call, keys: Tensor | None) -> None:
+        self._reads += ((id(call.module), index),)
+        if index in call.step.memo:  # later layers may read the same keys
+            return
+        call.step.memo[index] = True
         if self._listener is not None:
-            self._listener(index, store, call.query, call.scale)
+            self._listener(index, store, call, keys)
         elif self._method.queries != 0 and "real" in call.step.memo:
+            if keys is not None:
+                raise CacheError(
+                    "this model changes its keys between the cache and its attention, so they cannot be scored by "
+                    "queries; use the method kvzip, keydiff, knorm or streaming"
+                )
             store.scale = call.scale
             store.note("queries", call.query, self._method.queries)
 
     def _end(self, step: Step) -> None:
+        finish(step)
         if "real" not in step.memo:
             return
         if not self._evicting():
@@ -188,7 +196,7 @@ class CompressedCache(DynamicCache):
         elif self.get_seq_length() >= prompt:
             self._compress(step, whole=step.tokens.shape[1] > 1 or self.get_seq_length() == prompt)
 
-    def _targets(self, stores: list[Evicting], real: Tensor | None, whole: bool) -> list[int | None] | None:
+    def _targets(self, stores: list[Evicting], real: Tensor | None, whole: bool, shards: Shards) -> Targets | None:
         """Each row's slots a head, None for a row that keeps all; or None if no eviction is due."""
         first = stores[0]
         tail = first.sides[0].length
@@ -197,12 +205,14 @@ class CompressedCache(DynamicCache):
             return [max(int(self.keep * each), 1) if each > self._method.window else None for each in lengths]
         assert self.budget is not None
         slack = self.budget // 8  # evicting more than is due spares the next steps an eviction each
-        bodies = [store.body for store in stores if isinstance(store.body, Ragged)]
-        heads = sum(store.heads[0] for store in stores)
-        held = [sum(sum(body.counts[row // first.fanout]) for body in bodies) / heads for row in range(first.rows)]
         # On a schedule where it matters when a token leaves the tail, so that no row decides that for another.
         if self.bits is not None or self._method.replays:
             return [self.budget - slack] * first.rows if whole or tail > slack else None
+        bodies = [store.body for store in stores if isinstance(store.body, Ragged)]
+        slots = [sum(sum(body.counts[row // first.fanout]) for body in bodies) for row in range(first.rows)]
+        everywhere = shards.gather(slots) if self.allocation == "shared" else [slots]
+        heads = sum(store.heads[0] for store in stores) * len(everywhere)
+        held = [sum(row) / heads for row in zip(*everywhere, strict=True)]
         if max(held) + tail <= self.budget:
             return None
         fresh = [tail] * first.rows if real is None else real[:, -tail:].sum(1).tolist()
@@ -214,15 +224,18 @@ class CompressedCache(DynamicCache):
     ) -> list[Tensor] | None:
         """Evict if it is due. Returns the scores that a costly method builds on, which may be given as `known`."""
         stores, real, method = self._evicting(), step and step.memo["real"], self._method
-        targets = self._targets(stores, real, whole)
+        shards = Shards.of(step.entry.model, stores[0].heads[0]) if step else Shards()
+        targets = self._targets(stores, real, whole, shards)
         if targets is None:
             return None
         with torch.no_grad():
             if known is not None:
                 method = method._replace(tally=None)
             elif step and method.replays and (self.budget is not None or (any(targets) and self.keep != 1)):
-                known = replay.scores(self, stores, step, real, self._prompts)
-            chosen = choose(stores, method, ALLOCATIONS[self.allocation], targets, real, known)
+                known = replay.scores(stores, step, real, self._prompts)
+            chosen = choose(
+                stores, method, across(shards, ALLOCATIONS[self.allocation], method.pooled), targets, real, known
+            )
         carries = self.budget is not None and (method.replays or method.tally is not None)
         for store, (kept, scores) in zip(stores, chosen, strict=True):
             store.evict(kept, scores if carries else None, None if self.bits is None else Precision(self.bits, *GROUPS))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kvcompat.adapters import upstream
 from kvcompat.adapters.surface import derived
+from kvcompat.attention.step import Step
 from kvcompat.caches.base import Cache
 from kvcompat.caches.dynamic import DynamicCache
 from kvcompat.errors import CacheError
@@ -16,9 +17,6 @@ from kvcompat.storage.base import Pair, Rows
 
 class EncoderDecoderCache(Cache, upstream.EncoderDecoderCache):  # type: ignore[misc]
     """Lengths, `layers` and rollback are those of the self-attention cache. Items are tuples of four."""
-
-    self_attention_cache: Cache
-    cross_attention_cache: Cache
 
     def __init__(self, *caches: Any, **named: Any) -> None:
         names = ("self_attention_cache", "cross_attention_cache", "self_cache", "cross_cache")
@@ -37,9 +35,46 @@ class EncoderDecoderCache(Cache, upstream.EncoderDecoderCache):  # type: ignore[
         self._join(*caches)
 
     def _join(self, own: Cache, cross: Cache) -> None:
-        self.self_attention_cache, self.cross_attention_cache = own, cross
+        if cross._marks_prompt:
+            raise CacheError("the cross-attention cache cannot evict tokens; use DynamicCache or QuantizedCache for it")
+        self._parts = own, cross
         vars(own)["_partner"], cross._is_cross = cross, True
         self.is_updated = {index: bool(cross.get_seq_length(index)) for index in range(len(cross))}
+
+    @property
+    def self_attention_cache(self) -> Cache:
+        return self._parts[0]
+
+    @self_attention_cache.setter
+    def self_attention_cache(self, cache: Cache) -> None:
+        EncoderDecoderCache.__init__(self, cache, self._parts[1])
+
+    @property
+    def cross_attention_cache(self) -> Cache:
+        return self._parts[1]
+
+    @cross_attention_cache.setter
+    def cross_attention_cache(self, cache: Cache) -> None:
+        EncoderDecoderCache.__init__(self, self._parts[0], cache)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Where a cache is a module, 4.44 to 4.49, the usual assignment would pass the properties by."""
+        object.__setattr__(self, name, value)
+        if name == "_step" and self._parts[0]._marks_prompt:
+            self._parts[0]._step = value
+
+    # A compressed self-attention cache is driven by the attached model. The others work on their own.
+
+    def _wants_seam(self, step: Step) -> bool:
+        return self._parts[0]._marks_prompt
+
+    def _begin(self, step: Step) -> None:
+        if step.needs_seam:
+            self._parts[0]._begin(step)
+
+    def _end(self, step: Step) -> None:
+        if step.needs_seam:
+            self._parts[0]._end(step)
 
     @property
     def is_updated(self) -> dict[int, bool]:
@@ -53,10 +88,6 @@ class EncoderDecoderCache(Cache, upstream.EncoderDecoderCache):  # type: ignore[
         self.cross_attention_cache._updated = flags
 
     @property
-    def _parts(self) -> tuple[Cache, Cache]:
-        return self.self_attention_cache, self.cross_attention_cache
-
-    @property
     def layers(self) -> list[Any]:
         return self.self_attention_cache.layers
 
@@ -64,6 +95,7 @@ class EncoderDecoderCache(Cache, upstream.EncoderDecoderCache):  # type: ignore[
     def layers(self, layers: list[Any]) -> None:
         self.self_attention_cache.layers = layers
 
+    is_croppable = derived(lambda self: self.self_attention_cache.is_croppable)
     is_compileable = derived(lambda self: self.self_attention_cache.is_compileable)
     max_batch_size = derived(lambda self: self.self_attention_cache.max_batch_size)
 

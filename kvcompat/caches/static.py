@@ -149,7 +149,10 @@ class StaticCache(Cache, upstream.StaticCache, upstream.HybridCache):  # type: i
         elif width := self._cut_width(store, keys, options):
             span = min(width, stop), max(stop - width, 0)
         elif frame is not None and not self._is_cross:  # a mask that we were not asked about starts at column 0
-            span = self.max_cache_len if upstream.ASKS_MASK_SIZES else stop, 0
+            if not upstream.ASKS_MASK_SIZES:
+                span = stop, 0
+            elif (columns := callers.mask_columns(frame)) not in (0, store.span(tokens)[0]):
+                span = stop if columns == stop else self.max_cache_len, 0
         return store.update(keys, values, span)  # type: ignore[no-any-return]
 
     def _check(self, config: Any, rows: int, tokens: int) -> None:

@@ -7,6 +7,9 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+
+from kvcompat.adapters.shards import Shards
 
 Allocation = Callable[[list[Tensor], int, int], list[Tensor]]
 """(scores, kept, window) -> boolean masks. `window` is the number of recent tokens that the method protects."""
@@ -37,6 +40,23 @@ def shared(scores: list[Tensor], kept: int, window: int) -> list[Tensor]:
     lifted = [layer.masked_fill(_best(layer, 1), torch.inf).flatten().to(scores[0].device) for layer in scores]
     chosen = _best(torch.cat(lifted), kept * sum(map(len, scores))).split([len(layer) for layer in lifted])  # type: ignore[no-untyped-call]
     return [part.view_as(layer).to(layer.device) for part, layer in zip(chosen, scores, strict=True)]
+
+
+def across(shards: Shards, allocation: Allocation, pooled: bool) -> Allocation:
+    """The same choice as if this process had the heads of all the others too. `pooled` is that of the method."""
+
+    def allocate(scores: list[Tensor], kept: int, window: int) -> list[Tensor]:
+        whole = []
+        for parts in zip(*shards.gather([layer.cpu() for layer in scores]), strict=True):
+            parts = (torch.stack(parts).mean(0),) * len(parts) if pooled else parts
+            slots = max(part.shape[1] for part in parts)
+            whole.append(torch.cat([pad(part, (slots - part.shape[1], 0), value=-torch.inf) for part in parts]))
+        return [
+            chosen.split(len(mine))[shards.rank][:, -mine.shape[1] :].to(mine.device)
+            for chosen, mine in zip(allocation(whole, kept, window), scores, strict=True)
+        ]
+
+    return allocation if shards.group is None else allocate
 
 
 ALLOCATIONS: dict[str, Allocation] = {"uniform": uniform, "pyramid": pyramid, "shared": shared}

@@ -32,7 +32,7 @@ def choose(
         if replayed is not None:
             held.scores[..., held.scores.shape[2] - replayed[index].shape[2] :] = replayed[index]
         rows = [_score(store, held, row, method, target, real) for row, target in enumerate(targets)]
-        scored.append((torch.stack(rows), held.scores))
+        scored.append((torch.stack(rows).mean(1, keepdim=True) if store.reworked else torch.stack(rows), held.scores))
     kept = [scores > -torch.inf for scores, _ in scored]
     for row, target in enumerate(targets):
         if target is not None:
@@ -40,7 +40,7 @@ def choose(
                 kept, allocation([each[row] for each, _ in scored], target, method.window), strict=True
             ):
                 layer[row] = chosen
-    return [(layer, carried) for layer, (_, carried) in zip(kept, scored, strict=True)]
+    return [(layer.expand_as(carried), carried) for layer, (_, carried) in zip(kept, scored, strict=True)]
 
 
 def _score(

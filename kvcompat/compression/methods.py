@@ -18,6 +18,8 @@ class Method(NamedTuple):
     """Brings `Evidence.earlier` up to date. Its result is stored for the next eviction."""
     replays: bool = False
     """Whether new tokens get their `Evidence.earlier` from a repetition of the text."""
+    pooled: bool = False
+    """Whether the scores are a mean over the layer's heads, and so the same for each."""
 
 
 METHODS = {
@@ -26,7 +28,7 @@ METHODS = {
     "snapkv": Method(snapkv.score, queries=snapkv.WINDOW, window=snapkv.WINDOW),
     "pyramidkv": Method(pyramidkv.score, pyramidkv.ALLOCATION, pyramidkv.WINDOW, pyramidkv.WINDOW),
     "h2o": Method(h2o.score, queries=None, tally=h2o.tally),
-    "tova": Method(tova.score, queries=1),
+    "tova": Method(tova.score, queries=1, pooled=True),
     "knorm": Method(knorm.score),
     "keydiff": Method(keydiff.score),
 }

@@ -39,6 +39,8 @@ class Evicting(Growing):
         self.notes: dict[str, Buffer] = {}
         """What scorers need to know of the latest tokens, by name: their queries, or the tokens themselves."""
         self.scale = 1.0
+        self.reworked = False
+        """Whether the model works on the keys before it attends. It may mix heads, so all keep the same tokens."""
 
     @property
     def nbytes(self) -> int:

@@ -65,7 +65,7 @@ def generate(trial: Trial, beams: int = 1) -> None:
     subject, fed, steps = trial.subject, [], []
     if subject.last_position < PROMPT + _NEW_TOKENS:
         raise NotApplicable("the model has too few positions")
-    if beams > 1 and isinstance(trial.cache, CompressedCache) and trial.cache.budget:
+    if beams > 1 and isinstance(own := trial.evictions.cache, CompressedCache) and own.budget:
         raise NotApplicable("each beam evicts its own tokens, which the uncached forward pass cannot follow")
     prompt, source = subject.tokens(1, PROMPT, 2), subject.source(1, 2)
     if subject.encodes:
@@ -78,7 +78,7 @@ def generate(trial: Trial, beams: int = 1) -> None:
 
     trial.expect(0, torch.ones_like(prompt))
     hook = subject.embeddings.register_forward_pre_hook(
-        lambda _, args: fed.append(args[0].shape[1]) if not _is_replay(trial.cache) else None
+        lambda _, args: fed.append(args[0].shape[1]) if not _is_replay(trial.evictions.cache) else None
     )
     try:
         subject.calls.generate(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -37,7 +38,7 @@ class Evictions:
     """For each query so far, and each layer, the (rows, kv_heads, columns) that the cache had dropped by then."""
 
     def __init__(self, cache: Any, attached: bool) -> None:
-        self.cache, self.attached = cache, attached
+        self.cache, self.attached = getattr(cache, "self_attention_cache", cache), attached
         self.dropped: list[dict[int, Tensor]] = []
 
     def before_step(self, start: int, real: Tensor) -> None:
@@ -69,13 +70,19 @@ class Evictions:
                 hidden[:, :, query, : mask.shape[2]] = mask[..., :tokens]
         return hidden
 
+    def _layers_of(self, module: nn.Module) -> list[int]:
+        """The layer that each call of the module reads: it may be another's, or differ from loop to loop."""
+        if isinstance(self.cache, CompressedCache):
+            return [layer for reader, layer in self.cache._reads if reader == id(module)]
+        return [_EVERY_LAYER]
+
     @contextmanager
     def applied(self, attentions: list[nn.Module]) -> Iterator[None]:
         with ExitStack() as stack:
-            for module in attentions if self else ():
+            for module in filter(self._layers_of, attentions if self else ()):
                 models.register_attention(NAME, _attention)
                 config = _OracleConfig(module.config.real if isinstance(module.config, SeamConfig) else module.config)
-                layer = models.cache_layer(module)
-                vars(config)["hidden"] = lambda rows, heads, layer=layer: self._hidden(layer, rows, heads)
+                layers = cycle(self._layers_of(module))
+                vars(config)["hidden"] = lambda rows, heads, layers=layers: self._hidden(next(layers), rows, heads)
                 stack.enter_context(replaced(module, "config", config))
             yield

@@ -8,7 +8,7 @@ from torch import Tensor
 from kvcompat.adapters import models, plan
 from kvcompat.adapters.loading import Calls
 from kvcompat.attention.attachment import is_attached
-from kvcompat.caches.rolling import SinkCache
+from kvcompat.caches.rolling import RollingCache, SinkCache
 from kvcompat.verification.oracle import Evictions
 
 
@@ -80,7 +80,12 @@ class Trial:
         subject, mask = self.subject, torch.ones_like(ids) if mask is None else mask
         self.expect(start, mask)
         extra = subject.calls.cache_position(start, ids.shape[1], ids.device) if _is_static(self.cache) else {}
-        output = subject.model(**subject.inputs(ids, mask, start, source), **subject.calls.cached(self.cache), **extra)
+        inputs = subject.inputs(ids, mask, start, source)
+        if mask.all():  # a purely recurrent model would take it for the mask of the new tokens
+            inputs.pop("attention_mask", None)
+        elif not models.counts_tokens(self.cache):
+            inputs["attention_mask"] = mask[:, start:]
+        output = subject.model(**inputs, **subject.calls.cached(self.cache), **extra)
         self.compare(output.logits, self.uncached(ids, mask, source)[:, start:], mask[:, start:])
         self.check_cache(output, ids.shape[1])
         self.step += 1
@@ -89,9 +94,9 @@ class Trial:
         if mask.shape[1] > self.subject.last_position:
             raise PastLastPosition
         self.evictions.before_step(start, mask != 0)
-        if self.evictions and (
-            isinstance(self.cache, SinkCache) or self.subject.encodes or not self.subject.attentions
-        ):
+        own = self.evictions.cache
+        rolls = isinstance(own, RollingCache) and (self.subject.encodes or not self.subject.attentions)
+        if self.evictions and (isinstance(own, SinkCache) or rolls):
             raise NotApplicable("past its window, no uncached forward pass equals this cache in this model")
 
     def uncached(self, ids: Tensor, mask: Tensor, source: dict[str, Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""The caches in `format1/`. They were written once, by `python tests/saved.py`, and must open in every later release."""
+"""The caches in `format1/`. `python tests/saved.py` wrote them once, and every later release must open them."""
 
 from pathlib import Path
 

@@ -53,7 +53,9 @@ def test_round_trip(make, length, path, target):
     close(step(model, ids[:, length:], loaded), step(model, ids[:, length:], cache), 1e-5)
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=() if name in ("base", "dynamic", "repeat") else full) for name in saved.KINDS])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in ("base", "dynamic", "repeat") else full) for name in saved.KINDS]
+)
 def test_format_1_always_opens(name):
     cache = kvcompat.load(saved.FOLDER / f"{name}.safetensors")
     got = saved.feed(saved.model_for(name), cache, saved.IDS[:, 16:])
@@ -104,7 +106,10 @@ def test_a_cache_of_another_shape_is_refused_at_its_first_use(path, changes, att
 def rewritten(path, change=lambda outline: None, **metadata):
     """Edit the file, and give it a right checksum."""
     with safe_open(path, "pt") as file:
-        outline, tensors = json.loads(file.metadata()["cache"]), [file.get_tensor(str(index)).clone() for index in range(len(file.keys()))]
+        outline, tensors = (
+            json.loads(file.metadata()["cache"]),
+            [file.get_tensor(str(index)).clone() for index in range(len(file.keys()))],
+        )
     change(outline)
     text = json.dumps(outline)
     metadata = {"kvcompat": "1", "cache": text, "crc32": files._checksum(text, tensors), **metadata}

@@ -41,7 +41,14 @@ def causal(target, tokens, slots, starts):
 @pytest.mark.parametrize("additive", [False, True])
 @pytest.mark.parametrize(
     "tokens, slots, starts",
-    [(1, 2051, [0]), (1, 1800, [0, 1500, 1700]), (3, 1800, [0, 1500]), (40, 60, [0, 30]), (200, 200, [0, 150])],
+    [
+        (1, 2051, [0]),
+        (1, 1800, [0, 1500, 1700]),
+        (1, 4000, [3000, 0, 3900, 100, 2900]),
+        (3, 1800, [0, 1500]),
+        (40, 60, [0, 30]),
+        (200, 200, [0, 150]),
+    ],
 )
 def test_one_segment(target, tokens, slots, starts, additive):
     query, (keys, values) = random(target, len(starts), 6, tokens, 16), random(target, 2, len(starts), 3, slots, 16)

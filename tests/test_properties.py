@@ -59,7 +59,10 @@ class Machine(RuleBasedStateMachine):
     @rule(length=st.integers(0, 45), negative=st.booleans())
     def crop(self, length, negative):
         excess = self.held.shape[1] - length
-        if self.attempt(lambda: self.cache.crop(-excess) if negative and excess > 0 else self.cache.truncate(length), not self.lossless):
+        if self.attempt(
+            lambda: self.cache.crop(-excess) if negative and excess > 0 else self.cache.truncate(length),
+            not self.lossless,
+        ):
             self.held = self.held[:, :length] if length else None
 
     @rule()
@@ -230,7 +233,11 @@ def test_sink():
 
 
 @full
-@pytest.mark.parametrize("settings", [{"keep": 0.5}, {"budget": 8}, {"method": "h2o", "budget": 8}, {"method": "snapkv", "budget": 8}], ids=str)
+@pytest.mark.parametrize(
+    "settings",
+    [{"keep": 0.5}, {"budget": 8}, {"method": "h2o", "budget": 8}, {"method": "snapkv", "budget": 8}],
+    ids=str,
+)
 def test_compressed(settings):
     model = decoder(num_hidden_layers=1)
     run(Logits, lambda: kvcompat.CompressedCache(model, **settings), model=model, expected=evicted_logits)

@@ -57,7 +57,11 @@ def test_rollback_into_the_packed_part():
 def test_a_padded_row_equals_that_row_alone(build):
     model, short = build(), tokens(21, seed=2)
     together = generate(model, left_padded(tokens(50), short), QuantizedCache(2, 8, 4), new=12)
-    close(torch.stack(together.scores)[:, 1:], torch.stack(generate(model, short, QuantizedCache(2, 8, 4), new=12).scores), 0.02)
+    close(
+        torch.stack(together.scores)[:, 1:],
+        torch.stack(generate(model, short, QuantizedCache(2, 8, 4), new=12).scores),
+        0.02,
+    )
 
 
 def test_the_arguments_of_transformers_classes():

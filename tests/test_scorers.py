@@ -23,7 +23,9 @@ def weights(given):
     result = torch.zeros(KV_HEADS * GROUP, len(given.query_positions), TOKENS)
     for head, queries in enumerate(given.queries):
         for index, position in enumerate(given.query_positions):
-            result[head, index, : position + 1] = (given.keys[head // GROUP, : position + 1] @ queries[index] * SCALE).softmax(0)
+            result[head, index, : position + 1] = (
+                given.keys[head // GROUP, : position + 1] @ queries[index] * SCALE
+            ).softmax(0)
     return result.unflatten(0, (KV_HEADS, GROUP))
 
 
@@ -67,7 +69,10 @@ def test_knorm():
 def test_keydiff():
     given = shown(0)
     anchors = [(head / head.norm(dim=1, keepdim=True)).mean(0) for head in given.keys]
-    right = [[-torch.cosine_similarity(key, anchor, 0) for key in head] for head, anchor in zip(given.keys, anchors, strict=True)]
+    right = [
+        [-torch.cosine_similarity(key, anchor, 0) for key in head]
+        for head, anchor in zip(given.keys, anchors, strict=True)
+    ]
     close(METHODS["keydiff"].score(given), torch.tensor(right), 1e-5)
 
 
@@ -95,7 +100,9 @@ def test_attention_is_never_built_whole():
 
 def test_allocations():
     scores = [torch.rand(2, 100) + layer / 2 for layer in range(3)]
-    counts = {name: [kept.sum(1).tolist() for kept in each(scores, 30, 10)] for name, each in budgets.ALLOCATIONS.items()}
+    counts = {
+        name: [kept.sum(1).tolist() for kept in each(scores, 30, 10)] for name, each in budgets.ALLOCATIONS.items()
+    }
     assert counts["uniform"] == [[30, 30]] * 3
     assert counts["pyramid"] == [[49, 49], [30, 30], [11, 11]]  # 10 + (39, 20, 20 / beta)
     assert counts["shared"][0] == [1, 1] and sum(map(sum, counts["shared"])) == 180

@@ -79,7 +79,9 @@ def test_encoder_decoders_at_shrinking_batches(build, spare):
 
 
 @pytest.mark.parametrize("attach", [False, True])
-@pytest.mark.parametrize("rows, length, setting", [(1, 6, "max_cache_len"), (3, 1, "max_batch_size"), (2, 6, "max_cache_len")])
+@pytest.mark.parametrize(
+    "rows, length, setting", [(1, 6, "max_cache_len"), (3, 1, "max_batch_size"), (2, 6, "max_cache_len")]
+)
 def test_overflow_is_refused_and_changes_nothing(rows, length, setting, attach):
     model, ids = kvcompat.attach(decoder()) if attach else decoder(), tokens(8)
     cache = filled(model, ids[:, :6], static(model, 8, rows=2))
@@ -134,7 +136,9 @@ def decode(model, forward, cache, ids):
     cache.reset()
     step(model, ids[:, :5], cache)
     logits = [
-        forward(ids[:, at : at + 1].clone(), **calls.cached(cache), **calls.cache_position(at, at + 1, ids.device)).logits.clone()
+        forward(
+            ids[:, at : at + 1].clone(), **calls.cached(cache), **calls.cache_position(at, at + 1, ids.device)
+        ).logits.clone()
         for at in range(5, ids.shape[1])
     ]
     return torch.cat(logits, 1)
@@ -212,6 +216,8 @@ def test_compiled_whisper():
         cache.reset()
         model(decoder_input_ids=ids[:, :2], **options)
         for at in (2, 3, 4):
-            got = forward(decoder_input_ids=ids[:, at : at + 1].clone(), **options, **calls.cache_position(at, at + 1, "cpu"))
+            got = forward(
+                decoder_input_ids=ids[:, at : at + 1].clone(), **options, **calls.cache_position(at, at + 1, "cpu")
+            )
         close(got.logits, uncached(model, audio, decoder_input_ids=ids)[:, 4:])
     assert counter.frame_count == 2

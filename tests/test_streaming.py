@@ -2,7 +2,21 @@
 
 import pytest
 import torch
-from harness import attached, close, count_tokens, decoder, filled, full, generate, left_padded, pair, same, step, tokens, uncached
+from harness import (
+    attached,
+    close,
+    count_tokens,
+    decoder,
+    filled,
+    full,
+    generate,
+    left_padded,
+    pair,
+    same,
+    step,
+    tokens,
+    uncached,
+)
 
 import kvcompat
 from kvcompat import CacheError, RollingCache, SinkCache
@@ -66,7 +80,10 @@ def test_a_padded_row_equals_that_row_alone(kind):
 
 
 def test_rotation_error_does_not_build_up(target):
-    model, ids = kvcompat.attach(target.put(decoder(num_hidden_layers=1, initializer_range=0.1))), tokens(80).to(target.device)
+    model, ids = (
+        kvcompat.attach(target.put(decoder(num_hidden_layers=1, initializer_range=0.1))),
+        tokens(80).to(target.device),
+    )
     cache = filled(model, ids[:, :20], SinkCache(8, 2))
     cache.layers[0].store.counts[0] += 6 * 10**7  # as after that many more tokens; the ring stays where it was
     for at in range(20, 80):

@@ -76,7 +76,11 @@ def test_detach_cuts_the_history(make):
     assert old.grad is None and new.grad.any()
 
 
-@pytest.mark.parametrize("make", [lambda model: DynamicCache(), static, lambda model: transformers.DynamicCache()], ids=["growing", "static", "stock"])
+@pytest.mark.parametrize(
+    "make",
+    [lambda model: DynamicCache(), static, lambda model: transformers.DynamicCache()],
+    ids=["growing", "static", "stock"],
+)
 def test_gradient_checkpointing_enable_keeps_a_trainable_prefix(make):
     results = []
     for model, checkpoints in ((attached().train(), True), (decoder().train(), False)):

@@ -39,7 +39,12 @@ class KeepsBeamsInPlace(DynamicCache):
 
 @pytest.mark.parametrize(
     "kind, check, first_bad_step",
-    [(StaleAfterReset, "reset", 2), (CropsOneTooFew, "rollback", 4), (OffByOne, "decoding", 1), (Ignored, "prefill", 0)],
+    [
+        (StaleAfterReset, "reset", 2),
+        (CropsOneTooFew, "rollback", 4),
+        (OffByOne, "decoding", 1),
+        (Ignored, "prefill", 0),
+    ],
 )
 def test_a_broken_cache_fails_at_its_first_bad_step(kind, check, first_bad_step, target):
     report = kvcompat.verify(target.put(decoder(initializer_range=0.15)), kind)
@@ -65,7 +70,9 @@ def test_an_evicting_cache_that_misreports_what_it_kept():
             return super().kept_positions(1 - layer)
 
     model = decoder()
-    assert "decoding" in [check.name for check in kvcompat.verify(model, lambda: Misreporting(model, keep=0.5)).failures]
+    assert "decoding" in [
+        check.name for check in kvcompat.verify(model, lambda: Misreporting(model, keep=0.5)).failures
+    ]
 
 
 @since("4.52")
@@ -78,7 +85,15 @@ def test_it_reports_the_last_absolute_position():
 
 @full
 @pytest.mark.parametrize(
-    "name", ["StaticCache", "RollingCache", "SinkCache", "QuantizedCache", "CompressedCache", "kvcompat.DynamicCacheWithRepeat"]
+    "name",
+    [
+        "StaticCache",
+        "RollingCache",
+        "SinkCache",
+        "QuantizedCache",
+        "CompressedCache",
+        "kvcompat.DynamicCacheWithRepeat",
+    ],
 )
 def test_command_with_each_cache(name, capsys):
     assert main(["verify", "--cache", name, "--attach", "--json"]) == 0

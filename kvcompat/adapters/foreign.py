@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from transformers import cache_utils
 
 from kvcompat.adapters import upstream
 from kvcompat.adapters.layer import Layer
@@ -121,7 +122,7 @@ class Foreign(Store):
     @classmethod
     def blank(cls, state: State) -> "Foreign":
         """An object of the saved class, which must be a layer class that the installed release has."""
-        kind = getattr(upstream.cache_utils, state["class"], None)
+        kind = getattr(cache_utils, state["class"], None)
         bases = upstream.AttentionLayer, upstream.LinearLayer, upstream.DummyLayer
         if not isinstance(kind, type) or not issubclass(kind, bases):
             raise CacheError(f"it has a {state['class']}, which this release of transformers lacks")

@@ -20,11 +20,20 @@ class _Placeholder:
         return func(*map(real, args), **{name: real(value) for name, value in (kwargs or {}).items()})
 
 
-class TensorList(MutableSequence[Any], list[Any]):  # type: ignore[misc]
+if TYPE_CHECKING:  # a type checker cannot order the two bases
+    _List = MutableSequence[Any]
+else:
+
+    class _List(MutableSequence, list):
+        def __init__(self) -> None:
+            list.__init__(self, [_Placeholder()])
+
+
+class TensorList(_List):
     """It ends at the last layer that holds something, so `len(cache.key_cache) == layer_idx` means "append"."""
 
     def __init__(self, cache: "Surface", side: int) -> None:
-        list.__init__(self, [_Placeholder()])
+        super().__init__()
         self._cache, self._side = cache, side
 
     def __len__(self) -> int:

@@ -48,18 +48,18 @@ def register_attention(name: str, function: Callable[..., Any]) -> None:
 
 
 @cache
-def _forward_of(kind: type[nn.Module]) -> Any:
+def _forward_of(kind: Any) -> Any:
     return inspect.unwrap(kind.forward)
 
 
-def uses_attention_interface(module: nn.Module) -> bool:
-    code = getattr(_forward_of(type(module)), "__code__", None)
+def uses_attention_interface(module: Any) -> bool:
+    code = getattr(_forward_of(module.__class__), "__code__", None)
     return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names and "config" in vars(module)
 
 
-def own_attention(module: nn.Module, implementation: str) -> Any:
+def own_attention(module: Any, implementation: str) -> Any:
     """The function that this attention module calls when nothing is attached."""
-    forward = _forward_of(type(module))
+    forward = _forward_of(module.__class__)
     if implementation != "eager":
         return forward.__globals__["ALL_ATTENTION_FUNCTIONS"][implementation]
     return forward.__globals__[next(name for name in forward.__code__.co_names if "eager_attention" in name)]
@@ -89,7 +89,7 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def position_offsets(root: nn.Module) -> list[nn.Module]:
+def position_offsets(root: nn.Module) -> list[Any]:
     """The modules that keep in `rope_deltas`, and so outside any cache, how far images have shifted the positions."""
     return [module for module in root.modules() if "rope_deltas" in vars(module)]
 
@@ -104,5 +104,4 @@ def token_embeddings(model: Any) -> Any:
 def counts_tokens(cache: Any) -> bool:
     """A cache of linear-attention layers alone does not, on most releases."""
     layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", None)
-    recurrent = [isinstance(layer, upstream.LinearLayer | upstream.DummyLayer) for layer in layers or ()]
-    return not (recurrent and all(recurrent))
+    return not (layers and all(isinstance(layer, upstream.LinearLayer | upstream.DummyLayer) for layer in layers))

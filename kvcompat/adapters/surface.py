@@ -1,6 +1,6 @@
 """Every method and attribute that a release since 4.36 gave to `Cache`, in terms of a list of layers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableSequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -141,7 +141,7 @@ class Surface(upstream.Cache):  # type: ignore[misc]
     # The list API.
 
     @property
-    def key_cache(self) -> list[Any]:
+    def key_cache(self) -> MutableSequence[Any]:
         return TensorList(self, 0)
 
     @key_cache.setter
@@ -149,7 +149,7 @@ class Surface(upstream.Cache):  # type: ignore[misc]
         TensorList(self, 0).replace(tensors)
 
     @property
-    def value_cache(self) -> list[Any]:
+    def value_cache(self) -> MutableSequence[Any]:
         return TensorList(self, 1)
 
     @value_cache.setter

@@ -46,7 +46,7 @@ class Entry:
         if self.keyword is None or not self.attachment.active or len(named) < len(args) or named.keys() & kwargs.keys():
             return inner(*args, **kwargs)
         inputs = {**named, **kwargs}
-        cache = _pop_cache(inputs)
+        cache: Any = _pop_cache(inputs)
         if cache is None:
             return inner(**inputs)
         if torch.compiler.is_compiling():
@@ -54,7 +54,7 @@ class Entry:
         outer, request = LOCAL.step, LOCAL.request
         if outer is not None and outer.inputs.get(outer.entry.keyword or "") is cache:  # a model within a model
             return inner(**inputs, **{self.keyword: cache})
-        if request is None or request.cache is not cache or request.entry is not self:
+        if request is None or not request.is_for(self, cache):
             return self.step(inputs, cache, None)
         tokens = new_tokens(inputs)
         if tokens is not None and cache.get_seq_length() < request.length and len(tokens) % request.rows == 0:

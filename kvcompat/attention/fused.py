@@ -12,6 +12,8 @@ from kvcompat.storage.base import needs_grad
 Partial = tuple[Tensor, Tensor]
 """Attention over some of the keys: the output, and the log-sum-exp of the scores, with a last axis of 1."""
 
+CALL_COST = 32_768
+"""One more kernel call costs about as much as reading this many numbers of keys."""
 SHORTEST_PIECE = 512
 _CUDA_ALIGNMENT = 16
 

@@ -6,22 +6,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from kvcompat.attention import fused
-from kvcompat.attention.fused import Partial
+from kvcompat.attention import fused, padding
+from kvcompat.attention.fused import CALL_COST, Partial
 from kvcompat.attention.masks import Mask, lowest
 from kvcompat.storage.segment import Segment, for_rows, join
-
-CALL_COST = 32_768
-"""One more kernel call costs about as much as reading this many numbers of keys."""
 
 
 def attend(query: Tensor, segments: list[Segment], mask: Mask | None, scale: float) -> Tensor:
     """Every query sees every slot that `mask` does not hide. The result has the query's layout."""
     first = segments[0]
     if len(segments) == 1 and first.columns is None and len(first.keys) == len(query) and not first.start:
-        return _whole(query, first.keys, first.values, mask, scale)
-    if torch.is_autocast_enabled(query.device.type):
-        query = query.to(torch.get_autocast_dtype(query.device.type))
+        return whole(query, first.keys, first.values, mask, scale)
+    query = query.to(_result_dtype(query))
     if len(segments) > 2 or not all(fused.available(query, each.keys, each.values) for each in segments):
         keys, values, bias = joined(query, segments, mask)
         return _grouped(query, keys, values, bias, scale)
@@ -54,32 +50,34 @@ def _bias(query: Tensor, segment: Segment, mask: Mask | None) -> Tensor | None:
     return torch.where(columns < 0, lowest(query.dtype), picked)
 
 
-def _whole(query: Tensor, keys: Tensor, values: Tensor, mask: Mask | None, scale: float) -> Tensor:
-    rows, heads, slots, width = keys.shape
-    bias = mask.bias(0, slots, query.dtype, finite=False) if mask else None
-    if mask is None or bias is None or not query.is_cpu or len(bias) != rows or bias.shape[2] != query.shape[2]:
+def whole(query: Tensor, keys: Tensor, values: Tensor, mask: Mask | None, scale: float) -> Tensor:
+    """`attend`, for keys that lie in one tensor with a row for each row of the batch."""
+    if mask is None:
+        return _grouped(query, keys, values, None, scale)
+    bias = mask.bias(0, keys.shape[2], query.dtype, finite=False)
+    parts = None if bias is None else padding.parts(query, keys, mask, bias)
+    if parts is None:
         return _grouped(query, keys, values, bias, scale)
-    reads = heads * width * query.shape[2]
-    spans = mask.spans(slots) if slots * reads > CALL_COST else []
-    if sum(span.start for span in spans) * reads <= (rows - 1) * CALL_COST:
-        return _grouped(query, keys, values, bias, scale)
-    outputs = []
-    for row, (start, plain) in enumerate(spans):  # left padding is skipped, row by row
-        own, real = query[row : row + 1], (slice(row, row + 1), slice(None), slice(start, None))
-        if plain and query.shape[2] > 1:
-            output = sdpa(query[real], keys[real], values[real], is_causal=True, scale=scale, enable_gqa=True)
-            outputs.append(torch.nn.functional.pad(output, (0, 0, start, 0)))
+    output = query.new_zeros(*query.shape[:3], values.shape[3], dtype=_result_dtype(query))
+    for rows, start, rest in parts:
+        real = keys[rows, :, start:], values[rows, :, start:]
+        if rest is None and query.shape[2] > 1:
+            output[rows, :, start:] = sdpa(query[rows, :, start:], *real, is_causal=True, scale=scale, enable_gqa=True)
         else:
-            rest = None if plain else bias[row : row + 1, :, :, start:]
-            outputs.append(_grouped(own, keys[real], values[real], rest, scale))
-    return torch.cat(outputs)
+            output[rows] = _grouped(query[rows], *real, rest, scale)
+    return output
+
+
+def _result_dtype(query: Tensor) -> torch.dtype:
+    kind = query.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else query.dtype
 
 
 def _grouped(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float) -> Tensor:
     if _stays_unpacked(query, keys, bias):
         return sdpa(query, keys, values, bias, scale=scale, enable_gqa=True)
     packed, bias = _pack(query, keys, bias)
-    splits = bias is None and query.is_cpu and fused.pieces_for(packed, keys) > 1
+    splits = bias is None and fused.pieces_for(packed, keys) > 1 and query.is_cpu
     if splits and fused.available(query, keys, values) and not torch.is_autocast_enabled("cpu"):
         output = fused.partial(packed, keys, values, None, scale)[0]
     else:
@@ -89,7 +87,7 @@ def _grouped(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, s
 
 def _stays_unpacked(query: Tensor, keys: Tensor, bias: Tensor | None) -> bool:
     """Many queries already share each read of a key, and packing would copy their mask for each head."""
-    return query.is_cpu and query.shape[2] > 16 and bias is not None and len(keys) == len(query)
+    return bias is not None and query.is_cpu and query.shape[2] > 16 and len(keys) == len(query)
 
 
 def _pack(query: Tensor, keys: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:

@@ -1,6 +1,6 @@
 """What one forward pass needs to know of a mask, worked out once for all its layers."""
 
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,13 +13,6 @@ def lowest(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).min / 4
 
 
-class RowSpan(NamedTuple):
-    start: int
-    """The first column that any query of the row sees."""
-    plain: bool
-    """Whether, from there on, the mask is nothing but causal."""
-
-
 class Mask:
     """A model's mask, (rows or 1, heads or 1, tokens or 1, columns), boolean or additive.
 
@@ -29,7 +22,8 @@ class Mask:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
         self._biases: dict[tuple[int, int, torch.dtype, bool], Tensor | None] = {}
-        self._spans: dict[int, list[RowSpan]] = {}
+        self.plans: dict[Any, Any] = {}
+        """What `padding.parts` has worked out, by the shapes of the call."""
         self._shifted: Mask | None = None
 
     def bias(self, start: int, stop: int, dtype: torch.dtype, *, finite: bool = True) -> Tensor | None:
@@ -46,11 +40,6 @@ class Mask:
             self._biases[key] = bias
         return self._biases[key]
 
-    def spans(self, columns: int) -> list[RowSpan]:
-        if columns not in self._spans:
-            self._spans[columns] = [_span(row) for row in self.tensor[..., :columns]]
-        return self._spans[columns]
-
     def shifted(self, shift: Shift, columns: int) -> "Mask":
         """The mask in the order of the slots of rows whose padding is stored after their prefix."""
         if self._shifted is None:
@@ -62,17 +51,3 @@ class Mask:
 def bias_of(visible: Tensor, dtype: torch.dtype, *, finite: bool = True) -> Tensor:
     hidden = torch.full((), lowest(dtype) if finite else -torch.inf, dtype=dtype, device=visible.device)
     return torch.where(visible, 0.0, hidden)
-
-
-def _span(row: Tensor) -> RowSpan:
-    boolean = row.dtype == torch.bool
-    visible = row if boolean else row > lowest(row.dtype)
-    start = int(visible.flatten(0, 1).view(torch.uint8).amax(0).argmax())
-    tokens, columns = row.shape[1:]
-    rest = (row if boolean else row == 0)[:, :, start:]
-    if tokens == 1:
-        return RowSpan(start, bool(rest.all()))
-    if tokens != columns or visible[:, :start].any():
-        return RowSpan(start, False)
-    causal = torch.ones(columns - start, columns - start, dtype=torch.bool).tril_().expand(len(row), -1, -1)
-    return RowSpan(start, torch.equal(rest[:, start:], causal) and torch.equal(visible[:, start:, start:], causal))

@@ -48,6 +48,9 @@ class Request:
     may_replace: bool = False
     """Whether we may put our cache in place of the one that `generate` makes."""
 
+    def is_for(self, entry: "Entry", cache: object) -> bool:
+        return self.entry is entry and self.cache is cache
+
 
 def open_request(entry: "Entry", cache: Managed | None, prompt: Any, options: dict[str, Any]) -> Request:
     """`options` are the keyword arguments of `generate`."""

@@ -22,7 +22,7 @@ class Rotation(NamedTuple):
     """Whether the rotated channels are the last of a head, or the first."""
 
     def table(self, shifts: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Cosines and sines for (rows, tokens) shifts. Angles are float64, so a huge shift is as exact as a small one."""
+        """Cosines and sines for (rows, tokens) shifts. Angles are float64, so that a huge shift is exact too."""
         angles = shifts.cpu().double()[:, None, :, None] * torch.tensor(self.frequencies, dtype=torch.float64)
         return angles.cos().float().to(device, non_blocking=True), angles.sin().float().to(device, non_blocking=True)
 

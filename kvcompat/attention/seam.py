@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kvcompat.adapters import models
 from kvcompat.attention import kernel
 from kvcompat.attention.deferred import Context, Deferred
 from kvcompat.attention.masks import Mask
@@ -27,11 +26,10 @@ class SeamConfig:
 
     @property
     def _attn_implementation(self) -> Any:
-        own = self.real._attn_implementation
-        if torch.compiler.is_compiling():
-            return own
-        step = LOCAL.step
-        return NAME if step is not None and step.seam and (own == "sdpa" or step.needs_seam) else own
+        if torch.compiler.is_compiling() or (step := LOCAL.step) is None or not step.seam:
+            return self.real._attn_implementation
+        own = step.implementation(self.real)
+        return NAME if own == "sdpa" or step.needs_seam else own
 
     def __getattr__(self, name: str) -> Any:
         if name == "real" or name.startswith("__"):
@@ -45,20 +43,16 @@ class SeamConfig:
 class Call:
     """One call of the attention interface."""
 
-    def __init__(self, step: Step, module: nn.Module, query: Tensor, mask: Any, args: Any, kwargs: Any) -> None:
+    def __init__(self, step: Step, module: Any, query: Tensor, mask: Any, args: Any, kwargs: Any) -> None:
         self.step, self.module, self.query, self.mask = step, module, query, mask
         self._args, self._kwargs = args, kwargs
-        self._own = models.own_attention(module, module.config.real._attn_implementation or "eager")  # type: ignore[union-attr]
+        self._own, extras = step.own_attention(module)
         scale = kwargs.get("scaling")
         self.scale: float = query.shape[3] ** -0.5 if scale is None else scale
-
-    @property
-    def plain(self) -> bool:
+        self.plain = extras is not None and not args and not kwargs.get("dropout")
         """Whether the model's own attention is a softmax of scaled, masked products, and nothing more."""
-        extras, kwargs = models.extras_of(self._own), self._kwargs
-        if extras is None or self._args or kwargs.get("dropout"):
-            return False
-        return all(kwargs[name] is None or kwargs[name] is False for name in extras.intersection(kwargs))
+        if extras is not None and not extras.isdisjoint(kwargs):
+            self.plain &= all(kwargs[name] is None or kwargs[name] is False for name in extras.intersection(kwargs))
 
     @property
     def has_column_bias(self) -> bool:
@@ -76,7 +70,7 @@ class Call:
             if bias is None and self.query.shape[2] > 1:  # no mask would mean a causal one
                 bias = keys.new_zeros(1, 1, self.query.shape[2], keys.shape[2])
             return self.own(keys, values, bias)
-        return kernel.attend(self.query, segments, mask, self.scale).transpose(1, 2).contiguous(), None
+        return _as_the_model_expects(kernel.attend(self.query, segments, mask, self.scale))
 
     def mask_for(self, store: Growing) -> Mask | None:
         mask = self.step.mask(self.mask)
@@ -100,11 +94,16 @@ def attention(
         key, value = (each.real() if type(each) is Deferred else each for each in (key, value))
     if step.reworked is not None:
         return step.reworked.attend_reworked(call, key, value)
+    shape = key.shape
+    odd = query.ndim != 4 or len(shape) != 4 or shape[0] != query.shape[0] or shape[1] != value.shape[1]
     whole_prompt = attention_mask is None and query.shape[2] > 1
-    odd = query.ndim != 4 or key.ndim != 4 or len(key) != len(query) or key.shape[1] != value.shape[1]
-    if whole_prompt or odd or not call.plain or not call.readable_mask(key.shape[2]) or not key.shape[2]:
+    if odd or whole_prompt or not call.plain or not call.readable_mask(shape[2]) or not shape[2]:
         return call.own(key, value, attention_mask)
-    return call.over([Segment(key, value, 0, key.shape[2])], step.mask(attention_mask))
+    return _as_the_model_expects(kernel.whole(query, key, value, step.mask(attention_mask), call.scale))
+
+
+def _as_the_model_expects(output: Tensor) -> tuple[Tensor, None]:
+    return output.transpose(1, 2).contiguous(), None
 
 
 class Lossless(Context):

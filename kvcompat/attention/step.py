@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from kvcompat.adapters import models
 from kvcompat.adapters.surface import Surface
 from kvcompat.attention.deferred import Context
 from kvcompat.attention.history import History
@@ -97,6 +98,7 @@ class Step:
         self.reworked: Context | None = None
         """An evicted layer whose keys the model is working on, so that they will come to the seam as plain tensors."""
         self._masks: list[Mask] = []
+        self._known: dict[Any, Any] = {}
 
     @property
     def prefix(self) -> str:
@@ -121,6 +123,21 @@ class Step:
                 "or none"
             )
         return mask[:, mask.shape[1] - columns :] != 0
+
+    # Reading a config is slow, and every layer would do so twice.
+
+    def implementation(self, config: Any) -> str:
+        if (key := id(config)) not in self._known:
+            self._known[key] = config._attn_implementation or "eager"
+        return self._known[key]  # type: ignore[no-any-return]
+
+    def own_attention(self, module: Any) -> tuple[Any, frozenset[str] | None]:
+        """The function that the module would call, and its `models.extras_of`."""
+        config = module.config.real
+        if (key := (type(module), id(config))) not in self._known:
+            function = models.own_attention(module, self.implementation(config))
+            self._known[key] = function, models.extras_of(function)
+        return self._known[key]  # type: ignore[no-any-return]
 
     def mask(self, tensor: Tensor | None) -> Mask | None:
         if tensor is None:

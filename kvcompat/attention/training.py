@@ -1,4 +1,4 @@
-"""`gradient_checkpointing_enable()` for a forward pass with a cache, which transformers would drop or append to twice."""
+"""`gradient_checkpointing_enable()` for a forward pass with a cache, which transformers drops or appends to twice."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import kvcompat
 from kvcompat.adapters.loading import Calls
-from kvcompat.bench.machine import seconds
+from kvcompat.bench.machine import clock
 
 TOKENS, WINDOW, SINKS = 20_000, 1024, 4
 PARTS = 4
@@ -32,11 +32,9 @@ def measure(model: Any, text: Tensor, window: int) -> Iterator[dict[str, Any]]:
             model(text[None, start : stop - sampled], **calls.cached(cache), **calls.last_logits())
             logits: list[Tensor] = []
             for token in text[stop - sampled : stop]:
-                times.append(
-                    seconds(
-                        lambda: logits.append(model(token[None, None], **calls.cached(cache)).logits[0]), text.device
-                    )
-                )  # noqa: B023
+                before = clock(text.device)
+                logits.append(model(token[None, None], **calls.cached(cache)).logits[0])
+                times.append(clock(text.device) - before)
             visible = torch.cat([text[:SINKS], text[max(stop - window + SINKS, SINKS) : stop]])
             reference = model(visible[None], use_cache=False, **calls.last_logits(sampled)).logits[0, -sampled:]
             for losses, guesses in ((streamed, torch.cat(logits)), (recomputed, reference)):

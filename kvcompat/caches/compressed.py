@@ -119,7 +119,7 @@ class CompressedCache(DynamicCache):
         return not self._scoring() and not self._foreign_layers()
 
     @property
-    def is_croppable(self) -> bool:  # type: ignore[override]
+    def is_croppable(self) -> bool:
         return self.budget is None
 
     def kept_positions(self, layer: int) -> Tensor:
@@ -223,7 +223,7 @@ class CompressedCache(DynamicCache):
         self, step: Step | None, whole: bool = True, known: list[Tensor] | None = None
     ) -> list[Tensor] | None:
         """Evict if it is due. Returns the scores that a costly method builds on, which may be given as `known`."""
-        stores, real, method = self._evicting(), step and step.memo["real"], self._method
+        stores, real, method = self._evicting(), step.memo["real"] if step else None, self._method
         shards = Shards.of(step.entry.model, stores[0].heads[0]) if step else Shards()
         targets = self._targets(stores, real, whole, shards)
         if targets is None:
@@ -233,9 +233,8 @@ class CompressedCache(DynamicCache):
                 method = method._replace(tally=None)
             elif step and method.replays and (self.budget is not None or (any(targets) and self.keep != 1)):
                 known = replay.scores(stores, step, real, self._prompts)
-            chosen = choose(
-                stores, method, across(shards, ALLOCATIONS[self.allocation], method.pooled), targets, real, known
-            )
+            allocation = across(shards, ALLOCATIONS[self.allocation], method.pooled and self.allocation != "shared")
+            chosen = choose(stores, method, allocation, targets, real, known)
         carries = self.budget is not None and (method.replays or method.tally is not None)
         for store, (kept, scores) in zip(stores, chosen, strict=True):
             store.evict(kept, scores if carries else None, None if self.bits is None else Precision(self.bits, *GROUPS))

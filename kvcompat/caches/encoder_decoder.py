@@ -38,7 +38,7 @@ class EncoderDecoderCache(Cache, upstream.EncoderDecoderCache):  # type: ignore[
         if cross._marks_prompt:
             raise CacheError("the cross-attention cache cannot evict tokens; use DynamicCache or QuantizedCache for it")
         self._parts = own, cross
-        vars(own)["_partner"], cross._is_cross = cross, True
+        own.__dict__["_partner"], cross._is_cross = cross, True
         self.is_updated = {index: bool(cross.get_seq_length(index)) for index in range(len(cross))}
 
     @property
@@ -99,7 +99,7 @@ class EncoderDecoderCache(Cache, upstream.EncoderDecoderCache):  # type: ignore[
     is_compileable = derived(lambda self: self.self_attention_cache.is_compileable)
     max_batch_size = derived(lambda self: self.self_attention_cache.max_batch_size)
 
-    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Pair:  # type: ignore[override]
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Pair:
         return self.self_attention_cache.update(key_states, value_states, layer_idx, *args, **kwargs)
 
     def __getitem__(self, layer_idx: Any) -> Any:

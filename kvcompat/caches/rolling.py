@@ -65,9 +65,7 @@ class RollingCache(DynamicCache):
         if not step.needs_seam:
             return
         config, tokens = step.entry.config, step.tokens
-        if plan.has_chunked_attention(config) or any(
-            layer.attends for layer in self._stores() if not isinstance(layer, Ring)
-        ):
+        if plan.has_chunked_attention(config) or self._foreign_attention():
             raise CacheError(f"{type(self).__name__} cannot follow this model's kind of attention; use DynamicCache")
         if not self.layers:
             self._follow(plan.plan(config))

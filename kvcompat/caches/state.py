@@ -89,6 +89,9 @@ class Layered(Managed):
     def _foreign_layers(self) -> list[Any]:
         return [layer for layer in self._layers if not isinstance(layer, Layer)]
 
+    def _foreign_attention(self) -> bool:
+        return any(Foreign(layer).attends for layer in self._foreign_layers())
+
     def _new_store(self, window: int | None) -> Store:
         return Growing(window)
 
@@ -142,7 +145,7 @@ class Layered(Managed):
 
     def _sharing_settings(self: C) -> C:
         twin = object.__new__(type(self))
-        vars(twin).update({name: _shallow(value) for name, value in vars(self).items()}, _step=None)
+        twin.__dict__ = {name: _shallow(value) for name, value in vars(self).items()} | {"_step": None}
         return twin
 
     def __copy__(self: C) -> C:
@@ -155,7 +158,7 @@ class Layered(Managed):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A cache that transformers pickled has `key_cache` and `value_cache`, which go through their setters."""
         lists = {name: state[name] for name in ("key_cache", "value_cache", "layers") if name in state}
-        vars(self).update({name: value for name, value in state.items() if name not in lists})
+        self.__dict__.update({name: value for name, value in state.items() if name not in lists})
         for name, value in lists.items():
             setattr(self, name, value)
 

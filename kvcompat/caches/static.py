@@ -102,11 +102,8 @@ class StaticCache(Cache, upstream.StaticCache, upstream.HybridCache):  # type: i
         self._promised = {index: slots(each) for index, each in self._fixed().items()}
         return slots(store), store.span(tokens)[1]
 
-    def _foreign_attention(self) -> bool:
-        """transformers' own attention layers always return their whole allocation, and share masks with ours."""
-        return any(isinstance(layer, upstream.AttentionLayer) for layer in self._foreign_layers())
-
     def _full_sizes(self, query: Any, layer_idx: int) -> tuple[int, int]:
+        """transformers' own attention layers always return their whole allocation, and share masks with ours."""
         self._promised = {}
         ours = isinstance(self._attending(layer_idx), Fixed)
         return (self.max_cache_len, 0) if ours else super().get_mask_sizes(query, layer_idx)

@@ -52,7 +52,7 @@ def across(shards: Shards, allocation: Allocation, pooled: bool) -> Allocation:
             slots = max(part.shape[1] for part in parts)
             whole.append(torch.cat([pad(part, (slots - part.shape[1], 0), value=-torch.inf) for part in parts]))
         return [
-            chosen.split(len(mine))[shards.rank][:, -mine.shape[1] :].to(mine.device)
+            chosen.chunk(len(chosen) // len(mine))[shards.rank][:, -mine.shape[1] :].to(mine.device)
             for chosen, mine in zip(allocation(whole, kept, window), scores, strict=True)
         ]
 

@@ -127,6 +127,8 @@ class Store(ABC):
 
 
 def check_pair(keys: Tensor, values: Tensor) -> None:
+    if type(keys) is type(values) is Tensor and keys.ndim == 4 and keys.shape == values.shape:
+        return
     for name, tensor in (("keys", keys), ("values", values)):
         if not isinstance(tensor, Tensor) or tensor.ndim != 4:
             found = f"shape {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else type(tensor).__name__

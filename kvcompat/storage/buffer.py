@@ -47,6 +47,8 @@ class Buffer:
         self._given = tensor
         self.length: int = tensor.shape[-2] if isinstance(tensor, Tensor) and tensor.ndim > 1 else 0
         self._start = 0
+        self.last: tuple[torch.Size, torch.dtype, torch.device] | None = None
+        """What the latest tokens were like, until the rows or the allocation change: more of the same surely fit."""
         # Two aliases of the allocation. Views come from the second, so that writes to the first do not raise the
         # version counter by which autograd would take those views for modified.
         self._aliases: tuple[Tensor, Tensor] | None = None
@@ -71,27 +73,28 @@ class Buffer:
         if _is_traced(new):
             self.assign(torch.cat([self.view(), new], 2) if self.length else new)
             return
-        past = self._given if self.length else None
-        tokens = new.shape[2]
-        if not self._writable(new, tokens):
+        past, like = self._given if self.length else None, (new.shape, new.dtype, new.device)
+        tokens = like[0][2]
+        if not (self._has_room(tokens) and (like == self.last or self._can_hold(new))):
             self._move(new, self.length + tokens)
+        self.last = like
         assert self._aliases is not None
         end = self._start + self.length
         self._claimed[0] = end + tokens
         self._aliases[0].narrow(2, end, tokens).copy_(new.detach() if new.requires_grad else new)
         self.length, self._given = self.length + tokens, None
-        if needs_grad(past, new):
+        if (past is not None or new.requires_grad) and needs_grad(past, new):
             self._given = _Joined.apply(past, new, [self.view()])  # type: ignore[no-untyped-call]
 
-    def _writable(self, new: Tensor, tokens: int) -> bool:
-        if self._aliases is None:
+    def _has_room(self, tokens: int) -> bool:
+        end = self._start + self.length
+        if self._aliases is None or end + tokens > self._slots:
             return False
-        data, end = self._aliases[0], self._start + self.length
-        if end + tokens > data.shape[2] or data.device != new.device:
-            return False
-        if data.dtype != new.dtype and torch.promote_types(data.dtype, new.dtype) != data.dtype:
-            return False
-        return end >= self._claimed[0] or holders(data) == len(self._aliases)
+        return end >= self._claimed[0] or holders(self._aliases[0]) == len(self._aliases)
+
+    def _can_hold(self, new: Tensor) -> bool:
+        data = self.like
+        return bool(data.device == new.device and torch.promote_types(data.dtype, new.dtype) == data.dtype)
 
     def _move(self, like: Tensor, needed: int) -> None:
         """Copy the tokens to a new allocation, which has `needed` slots and an eighth more."""
@@ -105,6 +108,8 @@ class Buffer:
 
     def _own(self, data: Tensor, start: int) -> None:
         self._aliases, self._start, self._claimed = (data, data.data), start, [start + self.length]
+        self._slots: int = data.shape[2]
+        self.last = None
 
     def keep(self, start: int, stop: int) -> None:
         """Drop the tokens outside this range, and give memory back if much is left unused."""

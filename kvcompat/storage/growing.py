@@ -46,7 +46,8 @@ class Growing(Store):
     def rows(self) -> int:
         if self.body is not None:
             return self.body.rows * self.fanout
-        return int(self.sides[0].like.shape[0]) if self.sides[0].length else 0
+        keys = self.sides[0]
+        return 0 if not keys.length else keys.last[0][0] if keys.last else int(keys.like.shape[0])
 
     @property
     def used(self) -> bool:
@@ -87,9 +88,12 @@ class Growing(Store):
             check_rows(self.rows, keys.shape[0])
 
     def append(self, keys: Tensor, values: Tensor) -> None:
-        self.check(keys, values)
-        if self.rows == 1 and keys.shape[0] != 1:
-            self.select(Rows.repeated(1, keys.shape[0]))
+        last_keys, last_values = self.sides[0].last, self.sides[1].last
+        steady = last_keys and last_values and last_keys[0] == keys.shape and last_values[0] == values.shape
+        if not (steady and self.sides[0].length):
+            self.check(keys, values)
+            if self.rows == 1 and keys.shape[0] != 1:
+                self.select(Rows.repeated(1, keys.shape[0]))
         if self.window is not None:
             self._forget(self.first(self.seen - ROLLBACK))
         length = self.sides[0].length
@@ -239,7 +243,11 @@ class Growing(Store):
 
     def load(self, state: State) -> None:
         self.sides = Buffer(state["keys"]), Buffer(state["values"])
-        self.offset, self.fanout, self.shift = state["offset"], state["fanout"], state["shift"] and Shift(**state["shift"])
+        self.offset, self.fanout, self.shift = (
+            state["offset"],
+            state["fanout"],
+            state["shift"] and Shift(**state["shift"]),
+        )
         body = state["body"]
         self.body = body and (Prefix if body["kind"] == "prefix" else Ragged).load(body)
 

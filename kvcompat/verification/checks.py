@@ -62,7 +62,8 @@ def reset(trial: Trial) -> None:
 
 def generate(trial: Trial, beams: int = 1) -> None:
     """Each step of `generate` has the right logits, and feeds the model only the tokens that are new."""
-    subject, fed, steps = trial.subject, [], []
+    subject, steps = trial.subject, []
+    fed: list[int] = []
     if subject.last_position < PROMPT + _NEW_TOKENS:
         raise NotApplicable("the model has too few positions")
     if beams > 1 and isinstance(own := trial.evictions.cache, CompressedCache) and own.budget:

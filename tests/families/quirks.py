@@ -46,7 +46,6 @@ QUIRKS = {
     },
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "mamba2": {"num_heads": 8},
-    "nemo_speechlm": {"head_config": {"audio_hidden_size": 64, "text_hidden_size": 64}},
     "qwen2_vl": {"text_config": {"rope_parameters": {**ROPE, "mrope_section": [2, 3, 3]}}},
     "qwen4_exp": {"text_config": INDEXER},
     "qwen4_exp_text": INDEXER,

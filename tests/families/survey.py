@@ -31,6 +31,10 @@ COLUMNS = {
 VISION = ["gemma3", "idefics3", "internvl", "llava", "mistral3", "qwen2_vl", "qwen3_vl"]
 
 
+def _stock_static(model):
+    return kvcompat.verify(model, factory_for("transformers:StaticCache", model))
+
+
 def _outcome(model, column, trusted):
     """Only the checks that transformers' own cache passes can convict ours of an error; any can of a wrong answer."""
     try:
@@ -45,6 +49,8 @@ def _outcome(model, column, trusted):
     worst = min(failures, key=lambda check: (check.status != "FAIL", "differ" not in check.detail), default=None)
     if worst is None:
         return "right", ""
+    if column == "static" and "Error" in worst.detail and worst in _stock_static(model).checks:
+        return "crashes as stock", f"{worst.name}: {worst.detail}"
     verdict = "refused" if worst.status == "refused" else "WRONG" if "differ" in worst.detail else "ERROR"
     return verdict, f"{worst.name}: {worst.detail}"
 
@@ -81,9 +87,9 @@ def page(results):
     compared = [result for result in results if "dynamic" in result]
     kinds = Counter(result["kind"] for result in results)
     lines = [
-        f"On transformers {transformers.__version__}: {kinds['causal']} causal, {kinds['seq2seq']} sequence-to-sequence "
-        f"and {kinds['vision']} vision-language families. transformers' own `DynamicCache` decodes right, by hand or in `generate`, in "
-        f"{len(compared)} of them, and these are compared.",
+        f"On transformers {transformers.__version__} there are {kinds['causal']} causal and {kinds['seq2seq']} "
+        f"sequence-to-sequence families, and {kinds['vision']} vision-language ones are added.",
+        f"transformers' own `DynamicCache` decodes right, by hand or in `generate`, in {len(compared)} of them.",
         "",
         "| cache | right | refused by name | wrong or crashed |",
         "|---|---|---|---|",
@@ -91,7 +97,9 @@ def page(results):
     for column in COLUMNS:
         counts = Counter(result[column][0] for result in compared)
         share = f"{counts['right']} ({counts['right'] / len(compared):.0%})"
-        lines.append(f"| {column} | {share} | {counts['refused']} | {counts['WRONG'] + counts['ERROR']} |")
+        lines.append(
+            f"| {column} | {share} | {counts['refused']} | {counts.total() - counts['right'] - counts['refused']} |"
+        )
     lines += ["", f"| family | kind | transformers' own | {' | '.join(COLUMNS)} |", "|---" * 7 + "|"]
     for result in results:
         cells = (result.get(column, ("",))[0] for column in ("stock", *COLUMNS))
@@ -100,7 +108,9 @@ def page(results):
 
 
 def faults(result):
-    allowed = {column: ("right",) if column == "dynamic" else ("right", "refused") for column in COLUMNS}
+    allowed = {
+        column: ("right",) if column == "dynamic" else ("right", "refused", "crashes as stock") for column in COLUMNS
+    }
     return [column for column in COLUMNS if column in result and result[column][0] not in allowed[column]]
 
 

@@ -18,7 +18,7 @@ DEPTHS += " num_encoder_layers num_blocks"
 SIZES = [
     (VOCAB, "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size vocab_size_per_layer_input"),
     (WIDTH, "hidden_size d_model n_embd embed_dim emb_dim embedding_size word_embed_proj_dim lru_width embedding_dim"),
-    (WIDTH, "out_hidden_size attention_hidden_size input_embedding_size output_embedding_size"),
+    (WIDTH, "audio_hidden_size out_hidden_size attention_hidden_size input_embedding_size output_embedding_size"),
     (HEADS, "num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads"),
     (HEADS, "num_encoder_attention_heads num_decoder_attention_heads swa_num_attention_heads"),
     (HEADS, "linear_num_value_heads linear_num_heads"),
@@ -83,7 +83,10 @@ def shrunk(config):
 def build(kind, family):
     names = KINDS[kind][family]
     model_class = getattr(transformers, names if isinstance(names, str) else names[0])
-    config = model_class.config_class(**_merged(shrunk(model_class.config_class()), QUIRKS.get(family, {})))
+    quirks = QUIRKS.get(family, {})
+    if "text_config" not in model_class.config_class.sub_configs:  # the family's language model alone
+        quirks = quirks.get("text_config", quirks)
+    config = model_class.config_class(**_merged(shrunk(model_class.config_class()), quirks))
     with torch.device("meta"):
         weights = sum(weight.numel() for weight in model_class(config).parameters())
     if weights > MOST_WEIGHTS:

@@ -1,4 +1,4 @@
-"""SnapKV (Li et al. 2024, arXiv:2404.14469): what the last tokens attend to, pooled so that neighbours stay together."""
+"""SnapKV (Li et al. 2024, arXiv:2404.14469): what the last tokens attend to, pooled to keep neighbours together."""
 
 from torch import Tensor
 from torch.nn.functional import avg_pool1d

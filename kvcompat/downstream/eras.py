@@ -32,6 +32,14 @@ def is_old_model(cls: Any) -> bool:
     return True
 
 
+def cache_name(model: Any) -> str:
+    """The name under which an old model takes its cache and returns it."""
+    parameters = traits(model.forward).parameters
+    return next(
+        (name for name in ("past_key_values", "cache_params", "state") if name in parameters), "past_key_values"
+    )
+
+
 def uses_cache_objects(model: Any) -> bool:
     """False for a model that knows its cache as tuples of tensors only."""
     if model not in _uses_cache_objects:

@@ -11,7 +11,15 @@ from kvcompat.downstream import cache_choice as choice
 from kvcompat.downstream import eras
 from kvcompat.downstream.functions import defined_by_foreign_class, traits
 from kvcompat.downstream.old_hybrid import HybridCache
-from kvcompat.downstream.tuples import Carrier, carried, is_tuple_cache, require_standard_layout, to_tuples, uncarried
+from kvcompat.downstream.tuples import (
+    Carrier,
+    carried,
+    is_tuple_cache,
+    require_standard_layout,
+    returned_cache,
+    to_tuples,
+    uncarried,
+)
 from kvcompat.errors import CacheError
 
 Kwargs = dict[str, Any]
@@ -26,15 +34,20 @@ def _call_with_accepted(function: Any, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **{key: value for key, value in kwargs.items() if traits(function).takes(key)})
 
 
+def advance_positions(model_kwargs: Kwargs, new: int) -> None:
+    """Make `cache_position` that of the next step."""
+    last = model_kwargs["cache_position"]
+    following = last[-1] + 1 + torch.arange(new, device=last.device)
+    uncached = model_kwargs.get("use_cache") is False
+    model_kwargs["cache_position"] = torch.cat([last, following]) if uncached else following
+
+
 class OldSteps:
     """One call of `generate`. `key` is the release's name for the cache, and `name` is the model's."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        parameters = traits(model.forward).parameters
-        self.name = next(
-            (n for n in ("past_key_values", "cache_params", "state") if n in parameters), "past_key_values"
-        )
+        self.name = eras.cache_name(model)
         self.key = generate_keyword(self.name)
         self.own_preparation = eras.own_input_preparation(model)
         self.cache_position: torch.Tensor | None = None
@@ -105,13 +118,24 @@ class OldSteps:
             past = model_kwargs.get(self.key)
             model_kwargs[self.key] = Carrier() if past is None else carried(past)
 
+    def _get_initial_cache_position(self, *args: Any, **kwargs: Any) -> Any:
+        """Up to 4.51 it took the tokens, and not their number."""
+        first = self.model._get_initial_cache_position
+        if len(args) != 3 or not traits(first).foreign or len(traits(first).parameters) != 2:
+            return first(*args, **kwargs)
+        length, device, model_kwargs = args
+        model_kwargs.update(first(torch.zeros(1, length, dtype=torch.long, device=device), model_kwargs))
+        return model_kwargs
+
     def _prepare(self, input_ids: torch.Tensor, **kwargs: Any) -> Kwargs:
         prepare, given = self.model.prepare_inputs_for_generation, kwargs.pop(self.key, None)
         past = uncarried(given)
         as_tuples = isinstance(past, cache_utils.Cache) and not eras.uses_cache_objects(self.model)
-        if past is None and "next_sequence_length" in kwargs:
+        # Without a cache every token is fed again, unless old code decides that: it may keep its state in the model.
+        if past is None and "next_sequence_length" in kwargs and not self.own_preparation:
             kwargs["next_sequence_length"] = None
-        if kwargs.get("cache_position") is None and self.name == "past_key_values":
+        wants_positions = self.name == "past_key_values" or "cache_position" in traits(prepare).parameters
+        if kwargs.get("cache_position") is None and wants_positions:
             kwargs["cache_position"] = self._positions(input_ids, kwargs)
         self.cache_position = kwargs.get("cache_position")
         if past is not None or self.name in traits(prepare).parameters:
@@ -139,7 +163,8 @@ class OldSteps:
             self.prompt_ids = given if self.cache_position is None else self.prompt_ids
             given += embeds.shape[1] - self.prompt_ids
         total = mask.shape[1] if mask is not None and mask.ndim == 2 else given
-        return torch.arange(total - (kwargs.get("next_sequence_length") or given), total, device=input_ids.device)
+        new = max(kwargs.get("next_sequence_length") or given, 1)  # a cache with a learnt prefix outgrows the tokens
+        return torch.arange(total - new, total, device=input_ids.device)
 
     def __call__(self, **inputs: Any) -> Any:
         if not traits(self.model.forward).foreign:
@@ -162,12 +187,13 @@ class OldSteps:
             if tracked is None:
                 model_kwargs.pop("cache_position", None)
             elif model_kwargs.get("cache_position") is tracked:
-                model_kwargs["cache_position"] = tracked[-1:] + options.get("num_new_tokens", 1)
+                advance_positions(model_kwargs, options.get("num_new_tokens", 1))
         else:
             model_kwargs = update(outputs, model_kwargs, **options)
-        if self.name in outputs and (model_kwargs.get(self.key) is None or not traits(update).foreign):
-            model_kwargs[self.key] = outputs[self.name]
-        stale = self.name not in outputs and isinstance(model_kwargs.get(self.key), Carrier)
+        past = returned_cache(outputs, self.name)
+        if past is not None and (model_kwargs.get(self.key) is None or not traits(update).foreign):
+            model_kwargs[self.key] = past
+        stale = past is None and isinstance(model_kwargs.get(self.key), Carrier)
         if model_kwargs.get(self.key) is None or stale:
             model_kwargs.pop(self.key, None)
         elif self.name == "past_key_values":

@@ -35,7 +35,7 @@ class Patches:
             self.set(owner, name, value)
 
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        """Route calls of a function, method or class method through `around(original, *args, **kwargs)`."""
+        """Route calls of a function or of any kind of method through `around(original, *args, **kwargs)`."""
         found = inspect.getattr_static(owner, name)
         original = found.__func__ if isinstance(found, classmethod) else getattr(owner, name)
 
@@ -43,7 +43,7 @@ class Patches:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return around(original, *args, **kwargs)
 
-        self.set(owner, name, classmethod(wrapper) if isinstance(found, classmethod) else wrapper)
+        self.set(owner, name, type(found)(wrapper) if isinstance(found, classmethod | staticmethod) else wrapper)
 
     def rebase(self, cls: type, *bases: type) -> None:
         self.on_close(setattr, cls, "__bases__", cls.__bases__)

@@ -58,6 +58,11 @@ def require_standard_layout(layers: Any, model: Any, rows: int, tokens: int, pur
         )
 
 
+def returned_cache(outputs: Any, name: str = "past_key_values") -> Any:
+    """XLNet and Reformer return under names of their own what they take back as `past_key_values`."""
+    return next((outputs[each] for each in (name, "mems", "past_buckets_states") if each in outputs), None)
+
+
 class Carrier(list[Any]):
     """Takes a tuple cache through `generate`, which expects a cache object. Old code never sees one."""
 

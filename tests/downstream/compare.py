@@ -53,7 +53,12 @@ def check(case, folder):
 
     model, recorded, faults, gaps = case.load(folder), torch.load(folder / "results.pt"), [], []
     for scenario in (scenario for scenario in case.scenarios if scenario.__name__ in recorded):
-        got, right = scenario(model), recorded[scenario.__name__]
+        try:
+            got, right = scenario(model), recorded[scenario.__name__]
+        except Exception as error:
+            traceback.print_exc()
+            faults.append(f"{scenario.__name__}: {error!r:.100}")
+            continue
         faults += [f"{scenario.__name__}: {difference}" for difference in scenarios.differences(got, right)]
         gaps.append(scenarios.logit_gap(got, right))
     assert not faults, "; ".join(faults)
@@ -74,7 +79,7 @@ def work_through(action, cases, work):
                 outcome = action(case, work / case.name.replace("-", "_").replace(".", "_"))
         except Exception as error:
             traceback.print_exc()
-            failures, outcome = failures + 1, f"FAILED {error!r:.300}"
+            failures, outcome = failures + 1, f"FAILED {error!r:.600}"
         print(f"{case.name:<28} on {transformers.__version__:<8} {outcome}", flush=True)
     return min(failures, 100)
 

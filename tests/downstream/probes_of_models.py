@@ -41,6 +41,15 @@ def support_flags(folder):
     assert build(Wrapper).config._attn_implementation == "sdpa"
 
 
+def own_resizing(folder):
+    class Growing(old_code().TupleModel):
+        def _resize_token_embeddings(self, new_num_tokens, pad_to_multiple_of=None):
+            self.embed_tokens = self._get_resized_embeddings(self.embed_tokens, new_num_tokens, pad_to_multiple_of)
+            return self.embed_tokens
+
+    assert len(build(Growing).resize_token_embeddings(97, pad_to_multiple_of=8).weight) == 104
+
+
 def float32_modules(folder):
     class Precise(old_code().TupleModel):
         _keep_in_fp32_modules = ("table",)
@@ -116,6 +125,11 @@ def untied_head(folder):
     assert model.lm_head.weight is not model.embed_tokens.weight
 
 
+def outer_tie_setting(folder):
+    model = relic(tie_word_embeddings=False, decoder=transformers.PretrainedConfig())
+    assert model.lm_head.weight is not model.embed_tokens.weight
+
+
 def tied_weights(folder):
     class Tied(old_code().TupleModel):
         def tie_weights(self):
@@ -163,6 +177,28 @@ def extract_past(folder):
     assert past is model._extract_past_from_model_output(outputs, standardize_cache_format=False)
 
 
+def first_positions(folder):
+    model = shipped()
+    kwargs = {"past_key_values": model(tokens(4), use_cache=True).past_key_values}
+    assert model._get_initial_cache_position(tokens(6), kwargs)["cache_position"].tolist() == [4, 5]
+
+
+def loops_by_hand(model):
+    got = scenarios.own_loop(model)
+    close(got["logits"], scenarios.padded(model)["logits"][:4])
+    assert got["steps"] == [9, 1, 1, 1]
+
+
+def own_loops(folder):
+    loops_by_hand(model := relic())
+    kwargs = model._update_model_kwargs_for_generation(model(tokens(3)), {"cache_position": torch.arange(3)})
+    assert kwargs["cache_position"].tolist() == [3]
+
+
+def optional_positions(folder):
+    loops_by_hand(shipped())
+
+
 def logits_warpers(folder):
     model, scores = relic(), torch.arange(8.0)[None]
     config = transformers.GenerationConfig(do_sample=True, temperature=0.5, top_k=2, max_length=4)
@@ -174,6 +210,7 @@ def logits_warpers(folder):
 
 
 def inherited_preparation(folder):
+    loops_by_hand(shipped())
     model, ids, mask = shipped(), tokens(6), torch.tensor([[0, 1, 1, 1, 1, 1]])
     past = model(ids[:, :5], use_cache=True).past_key_values
     inputs = model.prepare_inputs_for_generation(ids, past, attention_mask=mask)

@@ -6,7 +6,7 @@ import pytest
 import scenarios
 import torch
 import transformers
-from relics import close, object_attention, replace_attention, same_as_uncached, shipped
+from relics import close, object_attention, old_code, replace_attention, same_as_uncached, shipped
 from scenarios import tokens
 from transformers.models.llama import modeling_llama as llama
 
@@ -56,6 +56,11 @@ def decorators(folder):
     assert len(Recording(shipped().config)(tokens(3), output_hidden_states=True).hidden_states) == 2
 
 
+def moe_output(folder):
+    output = transformers.modeling_outputs.MoECausalLMOutputWithPast(logits=1, past_key_values=2, z_loss=3, aux_loss=4)
+    assert (output.to_tuple(), output.past_key_values) == ((1, 2, 3, 4), 2)
+
+
 def default_rope(folder):
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -70,8 +75,20 @@ def window_width(folder):
         mask = _prepare_4d_causal_attention_mask(None, (1, 6), torch.ones(1, 6, 2), 0, sliding_window=3)
         return int((mask[0, 0, -1] == 0).sum())
 
-    configs = (types.SimpleNamespace(transformers_version=saved_by) for saved_by in ("4.34.0.dev0", "4.40.2"))
-    assert [visible(types.SimpleNamespace(config=config)) for config in configs] == [3, 4]
+    for saved_by, width in (("4.34.0.dev0", 3), ("4.40.2", 4)):
+        config = old_code().RelicConfig(sliding_window=3, transformers_version=saved_by)
+        config.save_pretrained(folder)
+        for each in (config, type(config).from_pretrained(folder)):
+            assert visible(types.SimpleNamespace(config=each)) == width
+
+
+def unmasked_padding(folder):
+    from transformers.modeling_attn_mask_utils import AttentionMaskConverter
+
+    padding = torch.tensor([[0, 1], [1, 1]])
+    mask = torch.ones(2, 1, 2, 2).tril().bool() & padding[:, None, None].bool()
+    mask = AttentionMaskConverter._unmask_unattended(mask, padding, unmasked_value=True)
+    assert mask[:, 0].int().tolist() == [[[1, 1], [0, 1]], [[1, 0], [1, 1]]]
 
 
 def wide_masks(folder):

@@ -1,5 +1,9 @@
 """Ways of using a model whose results must not depend on the release. Needs only torch and transformers."""
 
+import copy
+import tempfile
+from contextlib import contextmanager
+
 import torch
 
 VOCAB, PAD = 96, 0
@@ -19,26 +23,28 @@ def randomise(model):
     return model.eval()
 
 
-def generation(model, ids, **options):
-    """The tokens and scores of `generate`, with the input length of each step and the class of the cache."""
-    steps, caches = [], []
+@contextmanager
+def watched(model):
+    """Yields a dictionary that gets the input length of each step and the class of the last cache."""
+    seen = {"steps": []}
 
     def watch(_, args, kwargs, outputs):
         names = ("decoder_input_ids", "inputs_embeds", "input_ids")
-        steps.append(next(kwargs[name] for name in names if kwargs.get(name) is not None).shape[1])
-        caches.append(type(outputs.get("past_key_values")).__name__)
+        seen["steps"].append(next(kwargs[name] for name in names if kwargs.get(name) is not None).shape[1])
+        seen["cache"] = type(outputs.get("past_key_values")).__name__
 
+    with model.register_forward_hook(watch, with_kwargs=True):
+        yield seen
+
+
+def generation(model, ids, **options):
+    """The tokens and scores of `generate`, and what `watched` saw."""
     if ids is not None:
         options.setdefault("attention_mask", (ids != PAD).long())
     settings = {"max_new_tokens": 5, "do_sample": False, "return_dict_in_generate": True, "output_scores": True}
-    with model.register_forward_hook(watch, with_kwargs=True):
+    with watched(model) as seen:
         result = model.generate(ids, pad_token_id=PAD, **{**settings, **options})
-    return {
-        "tokens": result.sequences.tolist(),
-        "logits": torch.stack(result.scores),
-        "steps": steps,
-        "cache": caches[-1],
-    }
+    return {"tokens": result.sequences.tolist(), "logits": torch.stack(result.scores), **seen}
 
 
 def _inputs(model, ids):
@@ -100,8 +106,81 @@ def prefix_object(model):
     return generation(model, ids, past_key_values=cache)
 
 
+def second_turn(model):
+    """A second `generate` that goes on from the cache of the first."""
+    options = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "return_dict_in_generate": True}
+    first = model.generate(tokens(5), attention_mask=torch.ones(1, 5, dtype=torch.long), pad_token_id=PAD, **options)
+    ids = torch.cat([first.sequences, tokens(2, seed=2)], 1)
+    return generation(model, ids, past_key_values=first.past_key_values, attention_mask=torch.ones_like(ids))
+
+
+def sampled(model):
+    torch.manual_seed(0)
+    return generation(model, tokens(9), do_sample=True, temperature=0.7, top_p=0.9, num_return_sequences=2)
+
+
+def own_loop(model):
+    """A decoding loop built from the methods of `generate`, as streaming chat code has."""
+    ids, logits = tokens(9, rows=2), []
+    ids[1, :3] = PAD
+    kwargs = {"attention_mask": (ids != PAD).long(), "use_cache": True}
+    with watched(model) as seen:
+        for _ in range(4):
+            outputs = model(**model.prepare_inputs_for_generation(ids, **kwargs), return_dict=True)
+            kwargs = model._update_model_kwargs_for_generation(outputs, kwargs, is_encoder_decoder=False)
+            logits.append(outputs.logits[:, -1])
+            ids = torch.cat([ids, logits[-1].argmax(-1, keepdim=True)], 1)
+    return {"logits": torch.stack(logits), **seen}
+
+
+def own_loop_with_positions(model):
+    """The same from 4.41 on, where the loop also keeps `cache_position`."""
+    from transformers.cache_utils import DynamicCache
+
+    ids, logits = tokens(9), []
+    kwargs = {"attention_mask": torch.ones_like(ids), "use_cache": True, "past_key_values": DynamicCache()}
+    kwargs = model._get_initial_cache_position(ids, kwargs)
+    with watched(model) as seen:
+        for _ in range(4):
+            outputs = model(**model.prepare_inputs_for_generation(ids, **kwargs), return_dict=True)
+            kwargs = model._update_model_kwargs_for_generation(outputs, kwargs, is_encoder_decoder=False)
+            logits.append(outputs.logits[:, -1])
+            ids = torch.cat([ids, logits[-1].argmax(-1, keepdim=True)], 1)
+    return {"logits": torch.stack(logits), **seen}
+
+
+def inner_states(model):
+    outputs = model(**_inputs(model, tokens(9)), output_hidden_states=True, output_attentions=True, return_dict=False)
+    states = [each for group in outputs[-2:] for each in group if isinstance(each, torch.Tensor)]
+    return {"logits": torch.cat([each.flatten() for each in (outputs[0], *states)])}
+
+
+def gradients(model):
+    """Those of the embeddings, with gradient checkpointing."""
+    model = copy.deepcopy(model).train()
+    model.gradient_checkpointing_enable()
+    torch.manual_seed(0)
+    with torch.enable_grad():
+        model(**_inputs(model, tokens(9)), labels=tokens(9), use_cache=False).loss.backward()
+    return {"logits": model.get_input_embeddings().weight.grad}
+
+
+def resized(model):
+    model = copy.deepcopy(model)
+    model.resize_token_embeddings(VOCAB + 8)
+    logits = forward(model)["logits"]
+    return {"logits": logits[..., :VOCAB], "tokens": logits.shape[-1]}
+
+
+def saved_again(model):
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return greedy(type(model).from_pretrained(folder))
+
+
 REQUIRED = (forward, greedy, padded, beams)
-ALL = (*REQUIRED, by_hand, uncached, embeddings, prefix, prefix_object)
+ALL = (*REQUIRED, by_hand, uncached, embeddings, prefix, prefix_object, second_turn, sampled, own_loop)
+ALL += (own_loop_with_positions, inner_states, gradients, resized, saved_again)
 
 
 def logit_gap(got, right):

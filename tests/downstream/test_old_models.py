@@ -217,3 +217,51 @@ def test_an_old_encoder_gets_a_mask_for_its_padding():
     model = scenarios.randomise(Translator(transformers.T5Config(vocab_size=VOCAB, **sizes)))
     right = generation(model, padded_tokens(), use_cache=False)
     same_as_uncached(generation(model, padded_tokens(), attention_mask=None), right, [1] * 5)
+
+
+@pytest.mark.skipif(not within("4.48"), reason="earlier releases need no translation for it")
+def test_a_loop_that_keeps_cache_position():
+    model = shipped()
+    got = scenarios.own_loop_with_positions(model)
+    close(got["logits"], scenarios.uncached(model)["logits"][:4])
+    assert got["steps"] == STEPS[:4]
+
+
+def test_an_override_that_extends_position_ids_itself():
+    class Placing(old_code().TupleModel):
+        def _update_model_kwargs_for_generation(self, *args, **kwargs):
+            updated = super()._update_model_kwargs_for_generation(*args, **kwargs)
+            return {**updated, "position_ids": updated["position_ids"][:, -1:] + 1}
+
+    got = generation(build(Placing), tokens(9), position_ids=torch.arange(9)[None])
+    same_as_uncached(got, scenarios.uncached(relic()), STEPS)
+
+
+def test_an_override_that_takes_the_tokens_for_the_first_positions():
+    class Early(old_code().TupleModel):
+        def _get_initial_cache_position(self, input_ids, model_kwargs):
+            return {**model_kwargs, "cache_position": torch.arange(input_ids.shape[1])}
+
+    same_as_uncached(scenarios.greedy(build(Early)), scenarios.uncached(relic()), STEPS)
+
+
+def test_a_cache_that_comes_back_as_mems():
+    class Remembering(old_code().TupleModel):
+        def forward(self, input_ids, past_key_values=None, attention_mask=None, position_ids=None, **kwargs):
+            outputs = super().forward(input_ids, attention_mask, position_ids, past_key_values)
+            return transformers.utils.ModelOutput(logits=outputs.logits, mems=outputs.past_key_values)
+
+    same_as_uncached(scenarios.greedy(build(Remembering)), scenarios.uncached(relic()), STEPS)
+
+
+def test_a_model_that_keeps_its_cache_to_itself():
+    class Hoarding(old_code().TupleModel):
+        def forward(self, input_ids, cache_position, attention_mask=None, **kwargs):
+            outputs = super().forward(input_ids, past_key_values=self.held if cache_position[0] else None)
+            self.held = outputs.past_key_values
+            return transformers.modeling_outputs.CausalLMOutput(logits=outputs.logits)
+
+        def prepare_inputs_for_generation(self, input_ids, cache_position=None, **kwargs):
+            return {"input_ids": input_ids[:, cache_position], "cache_position": cache_position}
+
+    same_as_uncached(generation(build(Hoarding), tokens(9), use_cache=True), scenarios.uncached(relic()), STEPS)

@@ -14,6 +14,7 @@ from kvcompat.downstream.tuples import uncarried
 _OVERRIDDEN = ("prepare_inputs_for_generation", "_prepare_cache_for_generation", "_update_model_kwargs_for_generation")
 _TRANSLATED = (
     *_OVERRIDDEN,
+    "_get_initial_cache_position",
     "_prepare_model_inputs",
     "_prepare_position_ids_for_generation",
     "_prepare_special_tokens",

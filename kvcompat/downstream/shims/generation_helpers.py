@@ -4,14 +4,19 @@ import copy
 import inspect
 from typing import Any
 
+import torch
 import transformers
 from transformers import GenerationMixin
 
 from kvcompat.adapters.upstream import KEYWORD
+from kvcompat.downstream import eras
 from kvcompat.downstream.callers import calling_frame, foreign_caller, takes_second_item, values_unpacked
 from kvcompat.downstream.functions import traits
+from kvcompat.downstream.generation_steps import advance_positions
 from kvcompat.downstream.patches import Patches
-from kvcompat.downstream.tuples import carried
+from kvcompat.downstream.tuples import carried, returned_cache
+
+_OLD_ORDER = ("past_key_values", "attention_mask", "inputs_embeds", "cache_position")
 
 
 def extract_past(patches: Patches) -> None:
@@ -20,12 +25,60 @@ def extract_past(patches: Patches) -> None:
 
 
 def _extract_past(model: Any, outputs: Any, standardize_cache_format: bool = False) -> Any:
-    found = next((n for n in ("past_key_values", "mems", "past_buckets_states", "cache_params") if n in outputs), None)
-    past = None if found is None else outputs[found]
-    caller = calling_frame()
-    if values_unpacked(caller) == 2 or takes_second_item(caller):
-        return "cache_params" if found == "cache_params" else "past_key_values", past
-    return past
+    name, caller = eras.cache_name(model), calling_frame()
+    past = returned_cache(outputs, name)
+    return (name, past) if values_unpacked(caller) == 2 or takes_second_item(caller) else past
+
+
+def first_positions(patches: Patches) -> None:
+    """`_get_initial_cache_position` exists, and takes the tokens or their number."""
+    patches.add(GenerationMixin, "_get_initial_cache_position", _first_positions)
+
+    def first(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(ids := args[0], torch.Tensor) and ids.ndim == 2:
+            args = ids.shape[1], ids.device, *args[1:]
+        return original(model, *args, **kwargs)
+
+    patches.wrap(GenerationMixin, "_get_initial_cache_position", first)
+
+
+def _first_positions(model: Any, seq_length: int, device: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
+    embeds = model_kwargs.get("decoder_inputs_embeds" if model.config.is_encoder_decoder else "inputs_embeds")
+    past = carried(model_kwargs.get("past_key_values", model_kwargs.get("cache")))
+    if model_kwargs.get("cache_position") is None:
+        positions = torch.arange(seq_length if embeds is None else embeds.shape[1], device=device)
+        model_kwargs["cache_position"] = positions[0 if past is None else int(past.get_seq_length()) :]
+    return model_kwargs
+
+
+def own_loops(patches: Patches) -> None:
+    """`_update_model_kwargs_for_generation` hands on `past_key_values`, and `cache_position` if the caller has one."""
+    patches.wrap(GenerationMixin, "_update_model_kwargs_for_generation", _next_step)
+
+
+def _next_step(original: Any, model: Any, outputs: Any, model_kwargs: Any, *args: Any, **kwargs: Any) -> Any:
+    if foreign_caller() is None or "cache" in model_kwargs:
+        return original(model, outputs, model_kwargs, *args, **kwargs)
+    options = {name: kwargs[name] for name in ("is_encoder_decoder", "num_new_tokens") if name in kwargs}
+    positions = model_kwargs.get("cache_position")
+    if positions is None:  # some releases insist on one
+        model_kwargs["cache_position"] = torch.zeros(1, dtype=torch.long)
+    # New releases extend `position_ids`. Old code that has any does that itself.
+    own = "position_ids" in model_kwargs and eras.own_input_preparation(model)
+    withheld = {"position_ids": model_kwargs.pop("position_ids")} if own else {}
+    if len(args) > 1 and not isinstance(args[1], bool):  # a bool is `standardize_cache_format`
+        options["num_new_tokens"] = args[1]
+    updated = original(model, outputs, model_kwargs, *args[:1], **options)
+    updated.update(withheld)
+    if positions is None:
+        del updated["cache_position"]
+    elif updated["cache_position"] is positions:
+        advance_positions(updated, options.get("num_new_tokens", 1))
+    updated.pop("cache", None)
+    name = eras.cache_name(model)
+    if (past := returned_cache(outputs, name)) is not None:
+        updated[name] = past
+    return updated
 
 
 def logits_warpers(patches: Patches) -> None:
@@ -70,6 +123,21 @@ def _criteria(original: Any, model: Any, generation_config: Any, *args: Any, **k
     return original(model, generation_config, *args, **kwargs)
 
 
+def optional_positions(patches: Patches) -> None:
+    """The inherited `prepare_inputs_for_generation` needs no `cache_position`."""
+
+    def prepare(original: Any, model: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        if foreign_caller() is not None:
+            kwargs.update(zip(_OLD_ORDER, args, strict=False))
+            args = ()
+            if kwargs.get("cache_position") is None:
+                seen, new = _step(model, input_ids, kwargs)
+                kwargs["cache_position"] = torch.arange(seen, seen + new, device=input_ids.device)
+        return original(model, input_ids, *args, **kwargs)
+
+    patches.wrap(GenerationMixin, "prepare_inputs_for_generation", prepare)
+
+
 def inherited_preparation(patches: Patches) -> None:
     """The inherited `prepare_inputs_for_generation` cuts off the cached tokens and derives positions from the mask."""
     patches.wrap(GenerationMixin, "prepare_inputs_for_generation", _prepare)
@@ -99,12 +167,13 @@ class _Inputs(dict[str, Any]):
 
 def _prepare(original: Any, model: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
     if args and not isinstance(args[0], int | None):  # the cache was the second parameter
-        kwargs.update(zip(("past_key_values", "attention_mask", "inputs_embeds", "cache_position"), args, strict=False))
+        kwargs.update(zip(_OLD_ORDER, args, strict=False))
         args = ()
     if foreign_caller() is not None:
         _derive_positions(model, kwargs)
         if not args and not {"next_sequence_length", "is_first_iteration"} & set(kwargs):
-            _describe_step(model, input_ids, kwargs)
+            seen, new = _step(model, input_ids, kwargs)  # `generate` now tells the method this, and old callers do not
+            kwargs.update(is_first_iteration=seen == 0, next_sequence_length=new if seen else None)
     past = kwargs.get("past_key_values", kwargs.get("cache"))
     if type(past) not in (tuple, list):
         return _Inputs(original(model, input_ids, *args, **kwargs))
@@ -112,15 +181,15 @@ def _prepare(original: Any, model: Any, input_ids: Any, *args: Any, **kwargs: An
     return _Inputs(original(model, input_ids, *args, **{**kwargs, KEYWORD: carried(past)}), **{KEYWORD: past})
 
 
-def _describe_step(model: Any, input_ids: Any, kwargs: dict[str, Any]) -> None:
-    """Add what `generate` now tells the method, and old callers do not."""
+def _step(model: Any, input_ids: Any, kwargs: dict[str, Any]) -> tuple[int, int]:
+    """How many tokens are cached, and how many are new."""
     past, positions = carried(kwargs.get("past_key_values")), kwargs.get("cache_position")
-    mask = None if model.config.is_encoder_decoder else kwargs.get("attention_mask")
     seen = 0 if past is None else int(past.get_seq_length())
-    kwargs["is_first_iteration"] = seen == 0
-    if seen:
-        total = input_ids.shape[1] if mask is None else mask.shape[-1]
-        kwargs["next_sequence_length"] = max(total - seen, 1) if positions is None else len(positions)
+    if positions is not None:
+        return seen, len(positions)
+    wholes = () if model.config.is_encoder_decoder else (kwargs.get("attention_mask"), kwargs.get("inputs_embeds"))
+    whole = next((each for each in wholes if each is not None and each.ndim < 4), input_ids)
+    return seen, max(whole.shape[1] - seen, 1)
 
 
 def _derive_positions(model: Any, kwargs: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """Helpers that old files import."""
 
 import functools
+from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, TypedDict
@@ -106,6 +107,15 @@ def decorators(patches: Patches) -> None:
     described = import_module("transformers.utils.auto_docstring").ModelArgs
     for name in ("cache_position", "head_mask", "past_key_value", "past_key_values"):
         patches.add(described, name, {"description": "\n    As in transformers 4.57.\n    ", "shape": None})
+
+
+def moe_output(patches: Patches) -> None:
+    """`MoECausalLMOutputWithPast` has its `z_loss`, and its fields in the old order."""
+    names = ("loss", "logits", "past_key_values", "hidden_states", "attentions", "z_loss", "aux_loss", "router_logits")
+    name = "MoECausalLMOutputWithPast"
+    members = {**dict.fromkeys(names), "__annotations__": dict.fromkeys(names, Any), "__module__": __name__}
+    output = dataclass(type(name, (transformers.utils.ModelOutput,), members))
+    export(patches, "modeling_outputs", {name: output}, replace=True)
 
 
 class _Availability(tuple[bool, None]):

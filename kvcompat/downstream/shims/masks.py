@@ -4,14 +4,16 @@ from importlib import import_module
 from typing import Any
 
 from torch import Tensor
-from transformers import modeling_attn_mask_utils, modeling_utils
+from transformers import PretrainedConfig, modeling_attn_mask_utils, modeling_utils
 
+from kvcompat.adapters.release import within
 from kvcompat.adapters.upstream import KEYWORD
 from kvcompat.downstream.callers import foreign_caller
 from kvcompat.downstream.families import each_family
-from kvcompat.downstream.functions import traits
+from kvcompat.downstream.functions import is_foreign_class, traits
 from kvcompat.downstream.patches import Patches
 
+_NARROW = "sliding_window_counts_current_token"
 _BUILDERS = ("causal_mask", "sliding_window_causal_mask", "chunked_causal_mask", "masks_for_generate")
 _OLD_ORDER = ("config", "inputs_embeds", "attention_mask", "cache_position", KEYWORD, "position_ids")
 
@@ -60,11 +62,35 @@ def window_width(patches: Patches) -> None:
     def mask(original: Any, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 5:
             kwargs["sliding_window"], args = args[-1], args[:-1]
-        if (kwargs.get("sliding_window") or 0) > 1 and (caller := foreign_caller()) is not None:
-            saved_by = getattr(getattr(caller.f_locals.get("self"), "config", None), "transformers_version", None)
-            if saved_by and [int(number) for number in saved_by.split(".")[:2]] < [4, 39]:
-                kwargs["sliding_window"] -= 1
+        caller = foreign_caller() if (kwargs.get("sliding_window") or 0) > 1 else None
+        if caller is not None and _has_narrow_window(getattr(caller.f_locals.get("self"), "config", None)):
+            kwargs["sliding_window"] -= 1
         return original(*args, **kwargs)
+
+    def fields(original: Any, config: Any) -> Any:
+        """Saving overwrites the release, so the file gets a field that says the same."""
+        slides = is_foreign_class(type(config)) and getattr(config, "sliding_window", None)
+        return original(config) | ({_NARROW: True} if slides and _has_narrow_window(config) else {})
 
     for name in ("_prepare_4d_causal_attention_mask", "_prepare_4d_causal_attention_mask_for_sdpa"):
         patches.wrap(modeling_attn_mask_utils, name, mask)
+    patches.wrap(PretrainedConfig, "to_dict", fields)
+
+
+def _has_narrow_window(config: Any) -> bool:
+    saved_by = getattr(config, "transformers_version", None)
+    return bool(getattr(config, _NARROW, saved_by and within(before="4.39", version=saved_by)))
+
+
+def unmasked_padding(patches: Patches) -> None:
+    """`AttentionMaskConverter._unmask_unattended` takes the padding mask and the value to write."""
+
+    def unmask(original: Any, *args: Any, **kwargs: Any) -> Any:
+        return (_unmask_padding if len(args) + len(kwargs) == 3 else original)(*args, **kwargs)
+
+    patches.wrap(modeling_attn_mask_utils.AttentionMaskConverter, "_unmask_unattended", unmask)
+
+
+def _unmask_padding(expanded_mask: Tensor, attention_mask: Tensor, unmasked_value: float) -> Tensor:
+    padding = (attention_mask.cumsum(1) == 0)[:, -expanded_mask.shape[-2] :, None]
+    return expanded_mask.masked_fill(padding[:, None] if expanded_mask.ndim == 4 else padding, unmasked_value)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from kvcompat.downstream.functions import is_foreign_class
+from kvcompat.downstream.functions import is_foreign_class, traits
 from kvcompat.downstream.patches import Patches
 
 
@@ -62,6 +62,20 @@ def _ask(flag: property, model: Any) -> Any:
         return flag.__get__(model)
     except AttributeError:
         return True
+
+
+def own_resizing(patches: Patches) -> None:
+    """A model's own `_resize_token_embeddings` is called without `mean_resizing`."""
+
+    def resize(own: Any, model: Any, *args: Any, mean_resizing: bool = True, **kwargs: Any) -> Any:
+        return own(model, *args[: len(traits(own).parameters)], **kwargs)
+
+    def visit(cls: type) -> None:
+        own = traits(vars(cls).get("_resize_token_embeddings"))
+        if own.foreign and not own.takes("mean_resizing"):
+            patches.wrap(cls, "_resize_token_embeddings", resize)
+
+    patches.each_subclass(PreTrainedModel, visit)
 
 
 def float32_modules(patches: Patches) -> None:

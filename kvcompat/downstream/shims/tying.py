@@ -1,5 +1,6 @@
 """Tied weights in old models, which tie by running code. Since 5.0 a model declares pairs of names instead."""
 
+from contextlib import closing
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -18,6 +19,19 @@ def untied_head(patches: Patches) -> None:
         return original(model) if asked else None
 
     patches.wrap(PreTrainedModel, "get_output_embeddings", head)
+
+
+def outer_tie_setting(patches: Patches) -> None:
+    """`tie_word_embeddings` is read from an old model's own config, and not from a `decoder` config inside it."""
+
+    def tie(original: Any, model: Any) -> Any:
+        with closing(Patches()) as scope:
+            if hasattr(model.config, "decoder") and eras.is_old_model(type(model)):
+                scope.set(model.config, "get_text_config", lambda **_: model.config)
+            return original(model)
+
+    names = ("tie_embeddings_and_encoder_decoder", "tie_weights")
+    patches.wrap(PreTrainedModel, next(name for name in names if hasattr(PreTrainedModel, name)), tie)
 
 
 def tied_weights(patches: Patches) -> None:

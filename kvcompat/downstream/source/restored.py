@@ -30,7 +30,7 @@ WORKING = {
     "|_get_unpad_data|is_flash_attn_greater_or_equal_2_10|is_torch_fx_available|LossKwargs",
     r"models\.mistral\.\w+": "MISTRAL_ATTENTION_CLASSES",
     "PreTrainedModel": "get_head_mask|get_extended_attention_mask|invert_attention_mask|_update_causal_mask"
-    "|_extract_past_from_model_output|_get_logits_warper",
+    "|_extract_past_from_model_output|_get_logits_warper|_get_initial_cache_position|_tie_or_clone_weights",
 }
 # These can be imported, subclassed and tested for, and raise when they are called.
 IMPORTABLE = {

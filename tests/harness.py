@@ -40,7 +40,12 @@ def decoder(family="Llama", **changes):
         pytest.skip(f"this release has no {family}")
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
     settings = {**sizes, "vocab_size": VOCAB, "intermediate_size": 48, "max_position_embeddings": 1024}
-    settings |= {"initializer_range": 0.3, "pad_token_id": PAD, "bos_token_id": 1, "eos_token_id": VOCAB}
+    settings |= {
+        "initializer_range": 0.3,
+        "pad_token_id": PAD,
+        "bos_token_id": 1,
+        "eos_token_id": VOCAB if within("4.44") else None,
+    }
     config = getattr(transformers, f"{family}Config")(**{**settings, **changes})
     torch.manual_seed(0)
     choice = {name: changes[name] for name in ["attn_implementation"] if name in changes}

@@ -24,6 +24,7 @@ from harness import (
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import kvcompat
+from kvcompat.adapters.release import within
 
 pytestmark = full
 
@@ -71,16 +72,18 @@ class Exportable(torch.nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, ids, cache):
-        return step(self.model, ids, cache), cache
+    def forward(self, ids, cache, positions):
+        """Up to 5.3 a static cache can only be exported with `cache_position`."""
+        options = {} if within("5.4") else {"cache_position": positions}
+        return step(self.model, ids, cache, **options), cache
 
 
 @pytest.mark.parametrize("make", [lambda model: kvcompat.DynamicCache(), static], ids=["dynamic", "static"])
 def test_export_takes_and_returns_a_cache(make):
     model, ids = decoder(), tokens(9)
     example = filled(model, tokens(7, seed=5), make(model))
-    program = torch.export.export(Exportable(model), (ids[:, :1], example), strict=False).module()
-    logits, cache = program(ids[:, 7:8], filled(model, ids[:, :7], make(model)))
+    program = torch.export.export(Exportable(model), (ids[:, :1], example, torch.tensor([7])), strict=False).module()
+    logits, cache = program(ids[:, 7:8], filled(model, ids[:, :7], make(model)), torch.tensor([7]))
     assert type(cache) is type(example) and cache.get_seq_length() == 8
     close(torch.cat([logits, step(model, ids[:, 8:], cache)], 1), uncached(model, ids)[:, 7:])
 
@@ -88,9 +91,9 @@ def test_export_takes_and_returns_a_cache(make):
 def test_one_exported_step_serves_a_static_cache_at_every_length():
     model, ids = decoder(), tokens(9)
     cache = filled(model, ids[:, :4], static(model))
-    program = torch.export.export(Exportable(model), (ids[:, :1], cache), strict=False).module()
+    program = torch.export.export(Exportable(model), (ids[:, :1], cache, torch.tensor([4])), strict=False).module()
     for column in range(4, 9):
-        logits, cache = program(ids[:, column : column + 1], cache)
+        logits, cache = program(ids[:, column : column + 1], cache, torch.tensor([column]))
         close(logits[:, 0], uncached(model, ids)[:, column])
 
 

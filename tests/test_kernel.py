@@ -4,7 +4,7 @@ import pytest
 import torch
 from harness import close
 
-from kvcompat.attention import kernel
+from kvcompat.attention import fused, kernel
 from kvcompat.attention.masks import Mask
 from kvcompat.storage.segment import Segment
 
@@ -12,8 +12,9 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
 
 @pytest.fixture(autouse=True)
-def four_threads():
+def four_threads(monkeypatch):
     """So that long heads are cut in pieces on any machine."""
+    monkeypatch.setattr(fused, "SHORTEST_CUT", 1024)
     threads = torch.get_num_threads()
     torch.set_num_threads(4)
     yield

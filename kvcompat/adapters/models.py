@@ -39,6 +39,12 @@ def generate_keyword(forward_keyword: str | None) -> str:
     return upstream.KEYWORD if upstream.KEYWORD == "cache" else forward_keyword or upstream.KEYWORD
 
 
+def cache_left_to_forward(model: Any, generation_config: Any) -> Any:
+    """5.0's `generate` makes no default cache: the first forward pass would make this one."""
+    left = release.within("5.0", "5.1") and generation_config.cache_implementation is None
+    return upstream.DynamicCache(config=model.config) if left and model._supports_default_dynamic_cache() else None
+
+
 def register_attention(name: str, function: Callable[..., Any]) -> None:
     functions = modeling_utils.ALL_ATTENTION_FUNCTIONS
     if hasattr(functions, "register"):  # reaches the models that keep a table of their own

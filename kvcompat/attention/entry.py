@@ -112,7 +112,7 @@ class Entry:
         """Where `generate` makes its default cache, make ours."""
         result, request = inner(config, inputs, *args, **kwargs), LOCAL.request
         name = models.generate_keyword(self.keyword)
-        stock = inputs.get(name)
+        stock = inputs[name] if inputs.get(name) is not None else models.cache_left_to_forward(self.model, config)
         plain = type(stock) is upstream.DynamicCache and not getattr(stock, "offloading", False) and config.use_cache
         if plain and request is not None and request.entry is self and request.may_replace:
             inputs[name] = request.cache = self.attachment.adopt(stock)

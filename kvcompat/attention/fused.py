@@ -14,7 +14,7 @@ Partial = tuple[Tensor, Tensor]
 
 CALL_COST = 32_768
 """One more kernel call costs about as much as reading this many numbers of keys."""
-SHORTEST_PIECE = 512
+SHORTEST_PIECE, SHORTEST_CUT = 512, 2560
 _CUDA_ALIGNMENT = 16
 
 
@@ -32,7 +32,8 @@ def partial(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, sc
         return _on_cuda(query, keys, values, bias, scale)
     pieces = 1 if bias is not None else pieces_for(query, keys)
     if pieces > 1:
-        return _in_pieces(query, keys, values, scale, pieces)
+        output, lse = in_pieces(query, keys, values, scale, pieces)
+        return output, lse.logcumsumexp(1)[:, -1].view(*query.shape[:3], 1)
     output, lse = _on_cpu(query, keys, values, bias, scale)
     return output, lse.unsqueeze(3)
 
@@ -45,7 +46,7 @@ def merged(first: Partial, second: Partial) -> Tensor:
 def pieces_for(query: Tensor, keys: Tensor) -> int:
     """The CPU kernel gives a thread whole heads. With few heads, cutting their keys keeps every thread busy."""
     rows, heads, slots, _ = keys.shape
-    if slots < 2 * SHORTEST_PIECE or query.shape[1] != heads or query.shape[2] > 32:
+    if slots < SHORTEST_CUT or query.shape[1] != heads or query.shape[2] > 32:
         return 1
     threads = torch.get_num_threads()
     if rows * heads >= 4 * threads:
@@ -59,18 +60,16 @@ def _on_cpu(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, sc
     return torch._scaled_dot_product_flash_attention_for_cpu(query, keys, values, attn_mask=bias, scale=scale)
 
 
-def _in_pieces(query: Tensor, keys: Tensor, values: Tensor, scale: float, pieces: int) -> Partial:
-    """Equal pieces overlap a little where the slots do not divide; a bias hides the overlap."""
-    slots = keys.shape[2]
+def in_pieces(query: Tensor, keys: Tensor, values: Tensor, scale: float, pieces: int) -> tuple[Tensor, Tensor]:
+    """The output, and each piece's log-sum-exp. Where the slots do not divide, a bias hides the pieces' overlap."""
+    rows, heads, slots, width = keys.shape
     step = slots // pieces
     length = slots - (pieces - 1) * step
-    keys, values = (side.flatten(0, 1).unfold(1, length, step).transpose(2, 3) for side in (keys, values))
+    keys, values = (side.flatten(0, 1).unfold(1, length, step).mT for side in (keys, values))
     bias = _overlap(pieces, step, length, query.dtype) if length > step else None
-    output, lse = _on_cpu(query.flatten(0, 1).unsqueeze(1).expand(-1, pieces, -1, -1), keys, values, bias, scale)
-    lse = lse.unsqueeze(3)
-    total = lse.logsumexp(1, keepdim=True)
-    output = (output * (lse - total).exp_()).sum(1).to(query.dtype)
-    return output.view(*query.shape[:3], -1), total.view(*query.shape[:3], 1)
+    copies = query.reshape(rows * heads, 1, -1, width).expand(-1, pieces, -1, -1)
+    outputs, lse = _on_cpu(copies, keys, values, bias, scale)
+    return (outputs * lse.softmax(1).unsqueeze(3)).sum(1).to(query.dtype).view(query.shape), lse
 
 
 @lru_cache(maxsize=32)

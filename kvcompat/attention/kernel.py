@@ -77,9 +77,9 @@ def _grouped(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, s
     if _stays_unpacked(query, keys, bias):
         return sdpa(query, keys, values, bias, scale=scale, enable_gqa=True)
     packed, bias = _pack(query, keys, bias)
-    splits = bias is None and fused.pieces_for(packed, keys) > 1 and query.is_cpu
-    if splits and fused.available(query, keys, values) and not torch.is_autocast_enabled("cpu"):
-        output = fused.partial(packed, keys, values, None, scale)[0]
+    pieces = 1 if bias is not None else fused.pieces_for(packed, keys)
+    if pieces > 1 and query.is_cpu and fused.available(query, keys, values) and not torch.is_autocast_enabled("cpu"):
+        output = fused.in_pieces(packed, keys, values, scale, pieces)[0]
     else:
         output = sdpa(packed, keys, values, bias, scale=scale)
     return output.reshape(*query.shape[:3], -1)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -112,12 +112,22 @@ class Cache(Layered):
         if self._step is None:
             self._seen_unattached()
         if not self._customised and self._passes.finds_gap(layer_idx, store.seen, keys.shape[2]):
-            self._abort(store.seen)
-            raise CacheError(
-                self._trouble
-                or f"an earlier forward pass stopped before layer {layer_idx}, or was that of a smaller model. The "
-                f"cache has been rolled back to the {store.seen} tokens that every layer holds; feed the rest again"
-            )
+            self._roll_back_to(store, layer_idx)
+
+    def get_usable_length(self, new_seq_length: int, layer_idx: int | None = 0) -> int:
+        """Old attention asks this before it updates, and would fail on a gap with an error of its own."""
+        store = self._attending(layer_idx) if layer_idx and not self._customised and callers.model_frame() else None
+        if layer_idx and store is not None and self._passes.is_gap(layer_idx, store.seen, new_seq_length):
+            self._roll_back_to(store, layer_idx)
+        return super().get_usable_length(new_seq_length, layer_idx)
+
+    def _roll_back_to(self, store: Store, layer_idx: int) -> NoReturn:
+        self._abort(store.seen)
+        raise CacheError(
+            self._trouble
+            or f"an earlier forward pass stopped before layer {layer_idx}, or was that of a smaller model. The "
+            f"cache has been rolled back to the {store.seen} tokens that every layer holds; feed the rest again"
+        )
 
     def _grow(self, store: Store, keys: Tensor, values: Tensor) -> None:
         """A one-row cache serves any batch: all its layers take the new rows together."""

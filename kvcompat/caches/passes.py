@@ -21,6 +21,9 @@ class Passes:
         if layer <= self.layer:
             self.reach, self.start, self.tokens = self.layer, seen, tokens
         self.layer = layer
+        return self.is_gap(layer, seen, tokens)
+
+    def is_gap(self, layer: int, seen: int, tokens: int) -> bool:
         return layer > self.reach and seen < self.start and tokens == self.tokens
 
     def state(self) -> State:

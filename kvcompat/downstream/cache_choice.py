@@ -1,19 +1,37 @@
-"""Which cache, if any, `generate` should make for an old model."""
+"""Which cache, if any, an old model should get."""
 
 from typing import Any
 
 from transformers import cache_utils
 
-from kvcompat.adapters.upstream import ASKS_MASK_SIZES
+from kvcompat.adapters import upstream
+from kvcompat.caches.base import Cache
 from kvcompat.downstream import eras
-from kvcompat.downstream.functions import Traits, defined_by_foreign_class, traits
+from kvcompat.downstream.functions import Traits, defined_by_foreign_class, is_foreign_class, traits
+from kvcompat.downstream.old_static import HybridCache, StaticCache, become, without_windows
+from kvcompat.errors import CacheError
+
+_STATIC = ("static", "sliding_window", "hybrid", "hybrid_chunked")
 
 
-def expects_hybrid_cache(model: Any, config: Any) -> bool:
-    """Whether the model builds its masks for a `HybridCache` that the release no longer makes."""
+def static_class(model: Any) -> Any:
+    """The fixed-size cache that the model builds its own masks for; None if the release's own will do."""
     mask = traits(getattr(model.base_model, "_update_causal_mask", None))
-    asked = "hybrid" in (config.cache_implementation, model.generation_config.cache_implementation)
-    return ASKS_MASK_SIZES and mask.foreign and (asked or "HybridCache" in mask.names)
+    if not (upstream.ASKS_MASK_SIZES and mask.foreign):
+        return None
+    settings = getattr(model, "generation_config", None)
+    hybrid = "HybridCache" in mask.names or getattr(settings, "cache_implementation", None) == "hybrid"
+    return HybridCache if hybrid else StaticCache
+
+
+def expects_static_cache(model: Any, config: Any) -> bool:
+    asked, cls = config.cache_implementation in _STATIC, static_class(model)
+    if asked and defined_by_foreign_class(type(model), "_setup_cache"):
+        raise CacheError(
+            f"{type(model).__name__} keeps a static cache inside its layers, which `generate` no longer sets up; "
+            "drop cache_implementation"
+        )
+    return cls is HybridCache or (asked and cls is not None)
 
 
 def expects_cache(model: Any, config: Any, own_preparation: Traits | None) -> bool:
@@ -29,7 +47,34 @@ def expects_cache(model: Any, config: Any, own_preparation: Traits | None) -> bo
     return "cache_position" in own_preparation.parameters and not (reorders_tuples or makes_its_own)
 
 
-def must_keep_every_token(model: Any, made: Any) -> bool:
+def slides_by_itself(model: Any) -> bool:
     """Old attention applies its sliding window itself, and builds masks for all the tokens seen."""
-    plain = type(made) is cache_utils.DynamicCache and not getattr(made, "offloading", False)
-    return plain and traits(model.forward).foreign and not getattr(model.config, "layer_types", None)
+    return traits(model.forward).foreign and not getattr(getattr(model, "config", None), "layer_types", None)
+
+
+def fit(cache: Any, model: Any) -> None:
+    """Give an empty cache the layers that an old model builds its masks for."""
+    if not isinstance(cache, cache_utils.Cache) or not slides_by_itself(model):
+        return
+    if not isinstance(cache, upstream.StaticCache):
+        keep_every_token(cache)
+        return
+    cls = static_class(model)
+    if cls and not (isinstance(cache, cls) or is_foreign_class(type(cache)) or cache.get_seq_length()):
+        length = vars(cache).get("_asked_length") or cache.max_cache_len
+        become(cache, cls, model.config, max_cache_len=length, offloading=vars(cache).get("offloading"))
+
+
+def keep_every_token(cache: Any) -> None:
+    """Make the sliding layers of an empty, growing cache full ones."""
+    if (
+        not isinstance(cache, cache_utils.DynamicCache)
+        or not any(getattr(cache, "is_sliding", ()))
+        or cache.get_seq_length()
+    ):
+        return
+    if isinstance(cache, Cache):
+        cache._follow(without_windows(cache._plan))
+    else:
+        sliding = cache_utils.DynamicSlidingWindowLayer
+        cache.layers[:] = [cache_utils.DynamicLayer() if type(layer) is sliding else layer for layer in cache.layers]

@@ -10,7 +10,6 @@ from kvcompat.adapters.models import generate_keyword
 from kvcompat.downstream import cache_choice as choice
 from kvcompat.downstream import eras
 from kvcompat.downstream.functions import defined_by_foreign_class, traits
-from kvcompat.downstream.old_hybrid import HybridCache
 from kvcompat.downstream.tuples import (
     Carrier,
     carried,
@@ -24,6 +23,7 @@ from kvcompat.errors import CacheError
 
 Kwargs = dict[str, Any]
 _STEP_HINTS = ("next_sequence_length", "is_first_iteration")
+_EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states")
 
 
 def _renamed(kwargs: Kwargs, old: str, new: str) -> Kwargs:
@@ -100,18 +100,21 @@ class OldSteps:
 
         prepare, given = self.model._prepare_cache_for_generation, model_kwargs.get(self.key)
         expects_one = self.name == "past_key_values" and choice.expects_cache(self.model, config, self.own_preparation)
+        choice.fit(given, self.model)
         if traits(prepare).foreign:
             if "device" in traits(prepare).parameters:
                 args, kwargs = (None, rows, length, self.model.device), {}
             model_kwargs.update({self.name: model_kwargs.pop(self.key)} if self.key in model_kwargs else {})
             prepare(config, model_kwargs, *args, **kwargs)
             model_kwargs.update({self.key: model_kwargs.pop(self.name)} if self.name in model_kwargs else {})
-        elif given is None and config.use_cache is not False and choice.expects_hybrid_cache(self.model, config):
+        elif given is None and config.use_cache is not False and choice.expects_static_cache(self.model, config):
             batch = rows * max(config.num_beams, config.num_return_sequences)
-            model_kwargs[self.key] = HybridCache(self.model.config, batch, length + 1)
+            model_kwargs[self.key] = choice.static_class(self.model)(self.model.config, batch, length + 1)
         elif isinstance(given, cache_utils.Cache) or (given is None and expects_one):
             prepare(config, model_kwargs, *args, **kwargs)
-            if given is None and choice.must_keep_every_token(self.model, model_kwargs.get(self.key)):
+            made = model_kwargs.get(self.key) if given is None else None
+            plain = type(made) is cache_utils.DynamicCache and not getattr(made, "offloading", False)
+            if plain and choice.slides_by_itself(self.model):
                 model_kwargs[self.key] = cache_utils.DynamicCache()
         needs_one = self.rolls_back and hasattr(cache_utils.Cache, "activate_past_recording")
         if self.name == "past_key_values" and (model_kwargs.get(self.key) is not None or needs_one):
@@ -150,6 +153,9 @@ class OldSteps:
             inputs.pop(self.key, None)
         if as_tuples:
             inputs[self.name] = past
+        for name in _EXTRA_OUTPUTS:  # `generate` used to pass them to `forward` itself
+            if kwargs.get(name) and traits(self.model.forward).takes(name):
+                inputs[name] = True
         if not self.own_preparation and "cache_position" not in traits(self.model.forward).parameters:
             inputs.pop("cache_position", None)
         return {key: value for key, value in inputs.items() if key not in _STEP_HINTS}

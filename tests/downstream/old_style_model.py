@@ -137,10 +137,11 @@ class ObjectModel(TupleModel):
 
         is_object = isinstance(past_key_values, Cache)
         cache = past_key_values if is_object else DynamicCache.from_legacy_cache(past_key_values)
-        assert cache.get_max_length() is None
+        assert cache.get_max_length() != -1
         hidden, mask = self.embed(input_ids, inputs_embeds, attention_mask, position_ids, cache.get_usable_length(1))
         for index, block in enumerate(self.blocks):
             query, key, value = block.project(hidden)
-            hidden = block.attend(hidden, query, *cache.update(key, value, index, {}), mask)
+            held = (tensor[:, :, : mask.shape[1]] for tensor in cache.update(key, value, index, {}))
+            hidden = block.attend(hidden, query, *held, mask)
         past = cache if is_object else cache.to_legacy_cache()
         return CausalLMOutputWithPast(logits=self.lm_head(hidden), past_key_values=past if use_cache else None)

@@ -154,3 +154,11 @@ def objects_for_old_models(folder):
     model(tokens(9)[:, :6], past_key_values=cache)
     assert continues(model, cache) is cache
     assert cache.get_seq_length() == 9
+
+
+def whole_caches(folder):
+    model = relic("ObjectModel", sliding_window=4, num_hidden_layers=2)
+    for cls in (cache_utils.DynamicCache, kvcompat.DynamicCache):
+        cache = cls(config=model.config)
+        model(tokens(9)[:, :6], past_key_values=cache)
+        continues(model, cache)

@@ -114,6 +114,15 @@ def second_turn(model):
     return generation(model, ids, past_key_values=first.past_key_values, attention_mask=torch.ones_like(ids))
 
 
+def static(model):
+    """For the models whose release has a `StaticCache` that `generate` takes."""
+    from transformers.cache_utils import StaticCache
+
+    assert model._supports_static_cache and not hasattr(model, "_setup_cache")
+    cache = StaticCache(config=model.config, max_batch_size=1, max_cache_len=20, device="cpu", dtype=torch.float32)
+    return generation(model, tokens(9), past_key_values=cache)
+
+
 def sampled(model):
     torch.manual_seed(0)
     return generation(model, tokens(9), do_sample=True, temperature=0.7, top_p=0.9, num_return_sequences=2)
@@ -155,6 +164,13 @@ def inner_states(model):
     return {"logits": torch.cat([each.flatten() for each in (outputs[0], *states)])}
 
 
+def generated_states(model):
+    options = {"max_new_tokens": 3, "do_sample": False, "return_dict_in_generate": True, "output_hidden_states": True}
+    result = model.generate(tokens(9), pad_token_id=PAD, **options)
+    steps = result.decoder_hidden_states if model.config.is_encoder_decoder else result.hidden_states
+    return {"logits": torch.cat([state.flatten() for step in steps for state in step])}
+
+
 def gradients(model):
     """Those of the embeddings, with gradient checkpointing."""
     model = copy.deepcopy(model).train()
@@ -179,8 +195,8 @@ def saved_again(model):
 
 
 REQUIRED = (forward, greedy, padded, beams)
-ALL = (*REQUIRED, by_hand, uncached, embeddings, prefix, prefix_object, second_turn, sampled, own_loop)
-ALL += (own_loop_with_positions, inner_states, gradients, resized, saved_again)
+ALL = (*REQUIRED, by_hand, uncached, embeddings, prefix, prefix_object, second_turn, static, sampled, own_loop)
+ALL += (own_loop_with_positions, inner_states, generated_states, gradients, resized, saved_again)
 
 
 def logit_gap(got, right):

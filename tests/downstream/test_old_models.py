@@ -14,6 +14,7 @@ from scenarios import PAD, VOCAB, generation, tokens
 
 import kvcompat
 from kvcompat.adapters.release import within
+from kvcompat.downstream import old_static
 
 KINDS = pytest.mark.parametrize("kind", ["TupleModel", "ObjectModel"])
 FULL = pytest.mark.skipif(not within("4.48"), reason="shipped attention takes the old conventions by itself")
@@ -265,3 +266,47 @@ def test_a_model_that_keeps_its_cache_to_itself():
             return {"input_ids": input_ids[:, cache_position], "cache_position": cache_position}
 
     same_as_uncached(generation(build(Hoarding), tokens(9), use_cache=True), scenarios.uncached(relic()), STEPS)
+
+
+def test_generate_asks_the_model_for_its_hidden_states():
+    class Open(old_code().TupleModel):
+        def forward(self, input_ids, attention_mask=None, output_hidden_states=None, **kwargs):
+            outputs = super().forward(input_ids, attention_mask, **kwargs)
+            outputs["hidden_states"] = (outputs.logits,) if output_hidden_states else None
+            return outputs
+
+    assert len(scenarios.generated_states(build(Open))["logits"]) == 11 * VOCAB
+
+
+def masking_model():
+    """One that builds a mask with a column for each token, as models did up to 4.52."""
+
+    class Masking(old_code().ObjectModel):
+        def _update_causal_mask(self):
+            raise NotImplementedError
+
+    return build(Masking, sliding_window=4, num_hidden_layers=2, hidden_size=32, num_attention_heads=4)
+
+
+@pytest.mark.skipif(not within("4.56"), reason="a static cache has no sliding layers")
+@pytest.mark.parametrize("name", ["StaticCache", "SlidingWindowCache"])
+def test_a_static_cache_keeps_every_token_for_a_model_that_masks_by_itself(name):
+    model = masking_model()
+    cache = getattr(transformers, name)(config=model.config, max_batch_size=1, max_cache_len=16)
+    for part in (slice(0, 6), slice(6, 7), slice(7, 9)):
+        close(model(tokens(9)[:, part], past_key_values=cache).logits, model(tokens(9)).logits[:, part])
+    assert cache.get_seq_length() == 9
+    assert not isinstance(cache, transformers.SlidingWindowCache)
+
+
+@pytest.mark.skipif(not within("4.53"), reason="the release has a HybridCache of the old kind")
+def test_the_old_hybrid_cache_returns_a_window_and_refuses_a_chunk_past_it():
+    cache, keys = old_static.HybridCache(shipped().config, 1, 16), torch.arange(9.0).view(1, 1, 9, 1)
+
+    def update(start, stop):
+        return cache.update(*[keys[:, :, start:stop]] * 2, 0, {"sliding_window": 4})[0].flatten().tolist()
+
+    assert (update(0, 6), update(6, 7)) == ([0, 1, 2, 3, 4, 5], [3, 4, 5, 6])
+    with pytest.raises(kvcompat.CacheError, match="one at a time"):
+        update(7, 9)
+    assert cache.get_seq_length() == 7

@@ -90,5 +90,6 @@ SHIMS = (
     Shim(replaced_forwards.replaced_forwards, since="4.48"),
     Shim(model_calls.objects_for_old_models),
     Shim(model_calls.tuples_for_new_models, since="4.48"),
+    Shim(model_calls.whole_caches, since="4.56"),
     Shim(model_calls.old_keywords, since="4.45"),
 )

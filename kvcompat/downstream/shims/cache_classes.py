@@ -6,6 +6,7 @@ from transformers import cache_utils
 
 import kvcompat
 from kvcompat.downstream.functions import is_foreign_class, traits
+from kvcompat.downstream.old_static import SlidingWindowCache, become
 from kvcompat.downstream.patches import Patches
 from kvcompat.downstream.removed import export, refusal
 
@@ -48,11 +49,12 @@ def static_arguments(patches: Patches) -> None:
     def init(original: Any, cache: Any, *args: Any, **kwargs: Any) -> None:
         old_order = (len(args) > 2 and not isinstance(args[2], bool)) or (len(args) == 2 and "max_cache_len" in kwargs)
         if old_order and type(cache) in classes:
-            cache.__class__ = kvcompat.StaticCache
-            vars(cache).update(vars(kvcompat.StaticCache.__new__(kvcompat.StaticCache)))
-            cache.__init__(*args, **kwargs)
+            become(cache, kvcompat.StaticCache, *args, **kwargs)
         else:
             original(cache, *args, **kwargs)
+            cache._asked_length = kwargs.get(
+                "max_cache_len", args[1] if len(args) > 1 else None
+            )  # sliding layers cap it
 
     for cls in dict.fromkeys(filter(None, classes)):
         patches.wrap(cls, "__init__", init)
@@ -78,8 +80,9 @@ def sink_cache(patches: Patches) -> None:
 
 
 def hybrid_cache(patches: Patches) -> None:
-    """`HybridCache` and `SlidingWindowCache` are kvcompat's, with the old arguments."""
-    classes = dict.fromkeys(("HybridCache", "HybridChunkedCache", "SlidingWindowCache"), kvcompat.HybridCache)
+    """`HybridCache` and `SlidingWindowCache` make a `kvcompat.StaticCache`, from the old arguments."""
+    classes: dict[str, Any] = dict.fromkeys(("HybridCache", "HybridChunkedCache"), kvcompat.HybridCache)
+    classes["SlidingWindowCache"] = SlidingWindowCache
     export(patches, "cache_utils", classes, top_level=True, replace=True)
 
 

@@ -114,7 +114,7 @@ def moe_output(patches: Patches) -> None:
     names = ("loss", "logits", "past_key_values", "hidden_states", "attentions", "z_loss", "aux_loss", "router_logits")
     name = "MoECausalLMOutputWithPast"
     members = {**dict.fromkeys(names), "__annotations__": dict.fromkeys(names, Any), "__module__": __name__}
-    output = dataclass(type(name, (transformers.utils.ModelOutput,), members))
+    output: type = dataclass(type(name, (transformers.utils.ModelOutput,), members))
     export(patches, "modeling_outputs", {name: output}, replace=True)
 
 

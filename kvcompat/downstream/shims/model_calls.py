@@ -6,6 +6,7 @@ import torch
 from transformers import GenerationMixin, PreTrainedModel, cache_utils
 
 from kvcompat.downstream import eras
+from kvcompat.downstream.cache_choice import fit
 from kvcompat.downstream.functions import traits
 from kvcompat.downstream.patches import Patches
 from kvcompat.downstream.tuples import is_tuple_cache, require_standard_layout, to_cache, to_tuples
@@ -25,6 +26,17 @@ def _rename(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
             kwargs[forward.cache_name] = kwargs.pop("cache")
         kwargs = {key: value for key, value in kwargs.items() if key not in _ADDED or forward.takes(key)}
     return original(model, *args, **kwargs)
+
+
+def whole_caches(patches: Patches) -> None:
+    """A cache made from a config keeps every token for an old model, which applies its sliding window itself."""
+
+    def call(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            fit(kwargs.get("past_key_values"), model)
+        return original(model, *args, **kwargs)
+
+    patches.wrap(PreTrainedModel, "__call__", call)
 
 
 def tuples_for_new_models(patches: Patches) -> None:

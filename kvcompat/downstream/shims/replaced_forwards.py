@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from transformers import PreTrainedModel, cache_utils
 
+from kvcompat.downstream.cache_choice import keep_every_token
 from kvcompat.downstream.callers import assigned_name, calling_frame, values_unpacked
 from kvcompat.downstream.functions import CACHE_NAMES, Traits, is_foreign_class, traits
 from kvcompat.downstream.old_attention import causal_mask, sliding_window
@@ -89,10 +90,8 @@ def _prepare_model_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     slides = hasattr(cache_utils, "DynamicSlidingWindowLayer") and sliding_window(model.config)
     if slides and key and cache is None and use_cache and key not in forward.parameters[: len(args)]:
         cache = kwargs[key] = cache_utils.DynamicCache(config=model.config)
-    if slides and type(cache) is cache_utils.DynamicCache and cache.get_seq_length() == 0:
-        # Old attention counts on a cache that keeps every token.
-        sliding = cache_utils.DynamicSlidingWindowLayer
-        cache.layers[:] = [cache_utils.DynamicLayer() if type(layer) is sliding else layer for layer in cache.layers]
+    if slides:
+        keep_every_token(cache)
     tokens = named.get("input_ids") if named.get("inputs_embeds") is None else named["inputs_embeds"]
     if tokens is None:
         return

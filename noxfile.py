@@ -14,6 +14,7 @@ import nox
 
 PINS = {
     "4.36": "==4.36.2",  # the first Cache class
+    "4.40": "==4.40.2",  # Llama converts every cache
     "4.44": "==4.44.2",  # Cache is an nn.Module; EncoderDecoderCache
     "4.48": "==4.48.3",  # the attention interface
     "4.53": "==4.53.3",  # get_mask_sizes

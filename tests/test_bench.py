@@ -56,6 +56,11 @@ def test_stream(model, capsys):
     assert rows[-1]["tokens"] == 400 and len({row["cache MB"] for row in rows}) == 1
 
 
+def test_operations(model, capsys):
+    rows = bench(capsys, model, "--operations", *SMALL)["rows"]
+    assert {(row["operation"], row["tokens"]) for row in rows} >= {("load, or compute", 120), ("deepcopy", 4)}
+
+
 def test_whisper(capsys, tmp_path):
     whisper().save_pretrained(tmp_path)
     rows = bench(capsys, str(tmp_path), "--whisper", "--only", "eager", "--scale", "0.05")["rows"]

@@ -260,7 +260,10 @@ def test_a_model_that_takes_tuples_is_told_how_to_convert():
         step(model, ids, DynamicCache())
     output = model(ids[:, :6], past_key_values=DynamicCache().to_legacy_cache() or None)
     cache = DynamicCache.from_legacy_cache(output.past_key_values)
-    close(step(model, ids[:, 6:], cache.to_legacy_cache()), uncached(model, ids)[:, 6:])
+    close(
+        step(model, ids[:, 6:], cache.to_legacy_cache(), attention_mask=torch.ones_like(ids)),
+        uncached(model, ids)[:, 6:],
+    )
 
 
 class Lists(DynamicCache):
@@ -356,3 +359,26 @@ def test_encoder_decoder_surface_and_reset():
     close(step(model, second, cache, decoder_input_ids=ids), uncached(model, second, decoder_input_ids=ids))
     with pytest.raises(CacheError, match="two different"):
         kvcompat.EncoderDecoderCache(cache.self_attention_cache, cache.self_attention_cache)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_reordering_beams_moves_only_their_tails_unless_someone_holds_or_changed_them(mode):
+    cache, right = DynamicCache(), torch.zeros(4, 2, 0, 4)
+
+    def advance(picks):
+        nonlocal right
+        new = torch.randn(4, 2, 3, 4)
+        cache.update(new, new, 0)
+        address = cache.key_cache[0].data_ptr()
+        cache.reorder_cache(torch.tensor(picks))
+        right = torch.cat([right, new], 2)[picks]
+        assert torch.equal(cache.key_cache[0], right)
+        return cache.key_cache[0].data_ptr() == address
+
+    with mode():
+        assert [advance(picks) for picks in ([0, 0, 2, 2], [1, 0, 3, 3], [1, 1, 3, 2])] == [False, True, True]
+        held, before = cache.key_cache[0], right
+        assert not advance([1, 0, 3, 2]) and torch.equal(held, before)
+        assert advance([1, 0, 3, 2])
+        cache.key_cache[0][1, :, 0] = right[1, :, 0] = 7
+        assert not advance([1, 0, 3, 2]) and not advance([2, 0, 3, 1])

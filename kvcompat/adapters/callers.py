@@ -23,6 +23,20 @@ def model_frame() -> FrameType | None:
     return None
 
 
+def copy_for_a_model() -> Any:
+    """The new cache of transformers' `from_legacy_cache`, if a model has called that and it is what called us."""
+    frame: Any = sys._getframe(3)
+    converts = frame.f_code.co_name == "from_legacy_cache" and frame.f_globals["__name__"] == "transformers.cache_utils"
+    return frame.f_locals["cache"] if converts and "modeling" in frame.f_back.f_globals["__name__"] else None
+
+
+def first_step_of_generate() -> tuple[Any, Any]:
+    """The `cache_position` and the mask of the `prepare_inputs_for_generation` that called us, if that is what did."""
+    frame = sys._getframe(2)
+    names = frame.f_locals if frame.f_code.co_name == "prepare_inputs_for_generation" else {}
+    return names.get("cache_position"), names.get("attention_mask")
+
+
 def hidden_states() -> Any:
     frame = model_frame()
     return None if frame is None else frame.f_locals.get("hidden_states")

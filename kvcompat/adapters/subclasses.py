@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvcompat.adapters import upstream
+from kvcompat.adapters import conversion, upstream
 
 Method = Callable[..., Any]
 
@@ -23,6 +23,8 @@ def adapt(cls: type) -> None:
     for name, adapter in (("update", _old_update), ("crop", _old_crop), ("get_mask_sizes", _old_mask_sizes)):
         if inspect.isfunction(method := vars(cls).get(name)):
             setattr(cls, name, adapter(method, list(inspect.signature(method).parameters.values())[1:]))
+    if inspect.isfunction(method := vars(cls).get("get_max_length")):
+        cls.get_max_length = conversion.resuming(method)  # type: ignore[attr-defined]
 
 
 def _old_update(update: Method, parameters: list[inspect.Parameter]) -> Method:

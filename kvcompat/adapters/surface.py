@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from kvcompat.adapters import callers, release, upstream
+from kvcompat.adapters import callers, conversion, release, upstream
 from kvcompat.adapters.foreign import Foreign, store_of
 from kvcompat.adapters.layer import Layer, chosen_rows, crop_length, query_length, whole_number
 from kvcompat.adapters.lists import TensorList
@@ -106,7 +106,7 @@ class Surface(upstream.Cache):  # type: ignore[misc]
             self._select(Rows.repeated(1, len(states)))
 
     def __len__(self) -> int:
-        return len(self.layers)
+        return 0 if conversion.COPIES_EVERY_CACHE and conversion.intercepts(self) else len(self.layers)
 
     def __bool__(self) -> bool:
         if type(self).__len__ is not Surface.__len__ or type(self).get_seq_length is not Surface.get_seq_length:
@@ -180,6 +180,7 @@ class Surface(upstream.Cache):  # type: ignore[misc]
     def get_query_offset(self, layer_idx: int = 0) -> int:
         return self.get_seq_length(layer_idx)
 
+    @conversion.resuming
     def get_max_length(self, layer_idx: int | None = None) -> int | None:
         """The most tokens that the cache, or that layer, holds; None if there is no limit."""
         if layer_idx is None or layer_idx >= len(self.layers):

@@ -28,6 +28,7 @@ def draw(figure: Any, rows: Rows, title: str, path: str) -> None:
 
 
 def _speed(axes: Any, rows: Rows) -> None:
+    rows = [{"workload": f"{row.get('operation')}, {row.get('tokens')}", "dtype": "speed-up", **row} for row in rows]
     titles, dtypes = (list(dict.fromkeys(row[name] for row in rows)) for name in ("workload", "dtype"))
     height = 0.8 / len(dtypes)
     for index, dtype in enumerate(dtypes):

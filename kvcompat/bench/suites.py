@@ -9,7 +9,7 @@ import torch
 from tqdm import tqdm
 
 from kvcompat.adapters import loading, plan, release
-from kvcompat.bench import decoder, machine, needles, prose, quality, stream, whisper
+from kvcompat.bench import decoder, machine, needles, operations, prose, quality, stream, whisper
 from kvcompat.bench.workloads import WORKLOADS
 from kvcompat.errors import CacheError
 
@@ -77,6 +77,18 @@ def streaming(args: Namespace) -> Result:
     return {
         "rows": list(_progress(stream.measure(model, torch.tensor(ids, device=model.device), window), stream.PARTS))
     }
+
+
+def costs(args: Namespace) -> Result:
+    release.require("this benchmark")
+    parts, model = _chosen(args.only, ("caches", "prompts")), _model(args, args.dtype)
+    sizes = operations.SHORT, operations.LONG, operations.COMPRESSED
+    short, long, compressed = (max(round(size * args.scale), 2) for size in sizes)
+    _check_length(model, long, "--scale")
+    text = torch.tensor(prose.token_ids(loading.tokenizer_of(args.model), long, args.text), device=model.device)
+    runs = [operations.on_caches(model, text[:length], args.repeats) for length in (short, long) if "caches" in parts]
+    runs += [operations.on_prompts(model, text[:compressed], args.repeats)] if "prompts" in parts else []
+    return {"rows": [row for run in _progress(runs, len(runs)) for row in run]}
 
 
 def recall(args: Namespace) -> Result:

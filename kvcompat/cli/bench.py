@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, suite, summary in (
         ("--quality", "recall", "recall against bytes, for each compression method"),
         ("--whisper", "static", f"one static allocation at several batch sizes (default model: {WHISPER})"),
+        ("--operations", "costs", "each operation on a cache, loading, and the cost of compressing"),
         ("--stream", "streaming", "a long text through a SinkCache"),
     ):
         kinds.add_argument(flag, dest="suite", action="store_const", const=suite, help=summary)

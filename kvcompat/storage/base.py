@@ -1,8 +1,10 @@
 """What every storage offers to the caches above it."""
 
 import copy
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -34,6 +36,11 @@ class Rows(NamedTuple):
 
     def take(self, tensor: Tensor) -> Tensor:
         return tensor.index_select(0, self.tensor.to(tensor.device, non_blocking=tensor.is_cuda))
+
+
+def run_length(items: list[int]) -> int:
+    """The largest n for which `items` is made of blocks of n equal items."""
+    return math.gcd(*(len(list(run)) for _, run in groupby(items)))
 
 
 class Store(ABC):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvcompat.storage.base import Rows, allocate, bytes_of, holders, needs_grad
+from kvcompat.storage.base import Rows, allocate, bytes_of, holders, needs_grad, run_length
 
 MIN_SPARE = 32
 
@@ -47,6 +47,8 @@ class Buffer:
         self._given = tensor
         self.length: int = tensor.shape[-2] if isinstance(tensor, Tensor) and tensor.ndim > 1 else 0
         self._start = 0
+        self._alike = 1, 0
+        """Each run of this many rows, the beams of a prompt, has this many first tokens in common."""
         self.last: tuple[torch.Size, torch.dtype, torch.device] | None = None
         """What the latest tokens were like, until the rows or the allocation change: more of the same surely fit."""
         # Two aliases of the allocation. Views come from the second, so that writes to the first do not raise the
@@ -104,6 +106,7 @@ class Buffer:
         data[:, :, needed:] = 0  # torch.save of a view writes the whole allocation
         if old is not None:
             data[:, :, : self.length] = old
+        self._alike = self._still_alike()
         self._own(data, 0)
 
     def _own(self, data: Tensor, start: int) -> None:
@@ -116,17 +119,33 @@ class Buffer:
         if isinstance(self._given, Tensor) and self.length:
             self._given = self._given[..., start:stop, :]
         self._start, self.length = self._start + start, stop - start
+        self._alike = self._alike[0], max(min(self._alike[1], stop) - start, 0)
         if self._aliases is None or self._given is not None:
             return
         if self._aliases[0].shape[2] > self.length + self.length // 4 + 2 * MIN_SPARE:
             self._move(self._aliases[0], self.length)
 
     def select(self, rows: Rows) -> None:
-        if self._aliases is not None and self._given is None:
+        if self._aliases is None or self._given is not None:
+            if isinstance(self._given, Tensor) and self._given.ndim > 1:
+                self.assign(rows.take(self._given))
+            return
+        data, (run, alike) = self._aliases[0], self._still_alike()
+        if len(rows.picks) != len(data) or any(pick // run != row // run for row, pick in enumerate(rows.picks)):
+            run, alike = 1, 0
+        if alike and holders(data) == len(self._aliases):
+            tails = data[:, :, self._start + alike : self._start + self.length]
+            tails.copy_(rows.take(tails))
+        else:
             with torch.inference_mode(False):
-                self._own(rows.take(self._aliases[0]), self._start)
-        elif isinstance(self._given, Tensor) and self._given.ndim > 1:
-            self.assign(rows.take(self._given))
+                self._own(rows.take(data), self._start)
+        copies = run_length(rows.picks)
+        self._alike = (copies, self.length) if copies >= max(run, 2) else (run, alike)
+
+    def _still_alike(self) -> tuple[int, int]:
+        """A user who writes to a tensor that we handed out may make the rows differ."""
+        untouched = self._aliases is not None and self._aliases[1]._version == 0
+        return self._alike if untouched else (1, 0)
 
     def detach(self) -> None:
         if self._aliases is not None:
@@ -141,6 +160,7 @@ class Buffer:
             if holders(data) == len(self._aliases):  # so whichever of the two appends first does so in place
                 self._claimed[0] = self._start + self.length
             twin._aliases = data.data, data.data
+            twin._alike = self._alike = 1, 0  # neither would notice a write through the other
         return twin
 
     def __copy__(self) -> "Buffer":

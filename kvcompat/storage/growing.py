@@ -1,14 +1,12 @@
 """Storage that grows in place, optionally behind a body of older tokens that no longer changes."""
 
-import math
-from itertools import groupby
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from kvcompat.errors import CacheError
-from kvcompat.storage.base import Pair, Rows, State, Store, check_heads, check_rows, heads_of
+from kvcompat.storage.base import Pair, Rows, State, Store, check_heads, check_rows, heads_of, run_length
 from kvcompat.storage.buffer import Buffer
 from kvcompat.storage.ragged import Ragged
 from kvcompat.storage.segment import Segment, join
@@ -200,7 +198,7 @@ class Growing(Store):
             self.share()
         if self.body is not None:
             owners = [pick // self.fanout for pick in rows.picks]
-            self.fanout = _run_length(owners)
+            self.fanout = run_length(owners)
             if owners[:: self.fanout] != list(range(self.body.rows)):
                 self.body = self.body.select(Rows.of(owners[:: self.fanout]))
         if self.shift is not None:
@@ -213,7 +211,7 @@ class Growing(Store):
 
     def _copies(self, picks: list[int]) -> int:
         """How many tokens a growing batch would copy for each row that it repeats."""
-        return (_run_length(picks) - 1) * self.sides[0].length if len(picks) > self.rows else 0
+        return (run_length(picks) - 1) * self.sides[0].length if len(picks) > self.rows else 0
 
     def share(self) -> None:
         """Freeze the tokens so far, so that rows made by `select` read one copy of them."""
@@ -250,8 +248,3 @@ class Growing(Store):
         )
         body = state["body"]
         self.body = body and (Prefix if body["kind"] == "prefix" else Ragged).load(body)
-
-
-def _run_length(items: list[int]) -> int:
-    """The largest n for which `items` is made of blocks of n equal items."""
-    return math.gcd(*(len(list(run)) for _, run in groupby(items)))

@@ -31,6 +31,7 @@ class Subject:
         self.model, self.tolerance, self.calls = model, tolerance, Calls(model)
         self.config = plan.text_config(model.config)
         self.encodes = bool(getattr(model.config, "is_encoder_decoder", False))
+        self.keeps_offsets = bool(models.position_offsets(model))
         self.last_position = plan.learned_positions(model)
         decoder = model.get_decoder() if self.encodes else model
         self.embeddings = models.token_embeddings(decoder) or model.get_input_embeddings()
@@ -81,9 +82,9 @@ class Trial:
         self.expect(start, mask)
         extra = subject.calls.cache_position(start, ids.shape[1], ids.device) if _is_static(self.cache) else {}
         inputs = subject.inputs(ids, mask, start, source)
-        if mask.all():  # a purely recurrent model would take it for the mask of the new tokens
+        if mask.all() and subject.keeps_offsets:  # it would make positions for every column of the mask
             inputs.pop("attention_mask", None)
-        elif not models.counts_tokens(self.cache):
+        elif not models.counts_tokens(self.cache):  # a purely recurrent model takes the mask of the new tokens
             inputs["attention_mask"] = mask[:, start:]
         output = subject.model(**inputs, **subject.calls.cached(self.cache), **extra)
         self.compare(output.logits, self.uncached(ids, mask, source)[:, start:], mask[:, start:])

@@ -132,7 +132,7 @@ def same(got, right):
 
 
 def generates_right(model, ids, cache, reference=None, **options):
-    # Without a cache, `generate` builds a wrong mask on these releases, so there transformers' own cache is the judge.
+    # On these releases `generate` without a cache is wrong for padded rows, so transformers' own cache is the judge.
     right = generate(reference or model, ids, use_cache=within("4.39", "4.41"), **options)
     same(generate(model, ids, cache, **options), right)
     return right.sequences

@@ -30,6 +30,7 @@ from harness import (
 
 import kvcompat
 from kvcompat import CacheError, DynamicCache
+from kvcompat.adapters.release import within
 
 pytestmark = full
 
@@ -188,7 +189,9 @@ def test_other_ways_to_generate_on_a_used_cache(options):
     for seed in (2, 3):
         ids = torch.cat([tokens(4).repeat(1, 2), tokens(6, seed=seed)], 1)
         got = generate(model, ids, cache, **options).sequences
-        assert got.tolist() == generate(decoder(), ids).sequences.tolist()
+        # On 5.2 transformers gives every chunk of a prompt the positions of the last one, with any cache.
+        right = generate(decoder(), ids, **(options if within("5.2", "5.3") else {}))
+        assert got.tolist() == right.sequences.tolist()
 
 
 def test_an_attached_assistant():

@@ -50,7 +50,7 @@ def test_examples(page, tmp_path, monkeypatch, request):
 def test_the_readme_answers_its_questions(capsys):
     run(ROOT / "README.md")
     answers = capsys.readouterr().out
-    assert all(fact in answers for fact in ("1874", "Marsh", "41"))
+    assert all(fact in answers for fact in ("1874", "41", "granite"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -28,7 +28,7 @@ def settings(methods: list[str] | None) -> list[Setting]:
     found = [Setting("kivi", bits=bits) for bits in (4, 2)]
     found += [Setting(method, keep) for method in METHODS for keep in (1 / 2, 1 / 4, 1 / 8)]
     found += [Setting(ASKED_FIRST, keep) for keep in (1 / 4, 1 / 8)]
-    found += [Setting("kvzip", keep, 4) for keep in (1 / 4, 1 / 5, 1 / 6, 1 / 8)]
+    found += [Setting("kvzip", keep, 4) for keep in (1 / 4, 1 / 5, 1 / 6, 1 / 8, 1 / 12)]
     return [Setting("none"), *(each for each in found if not methods or each.method.partition(",")[0] in methods)]
 
 

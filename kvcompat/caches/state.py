@@ -63,7 +63,7 @@ class Layered(Managed):
         super().__init_subclass__(**kwargs)
         if not cls.__module__.startswith("kvcompat.caches"):
             subclasses.adapt(cls)
-            cls._customised = cls.update.__module__.partition(".")[0] != "kvcompat" or cls._customised
+            cls._customised = str(cls.update.__module__).partition(".")[0] != "kvcompat" or cls._customised
 
     def _forget(self) -> None:
         self._history, self._passes, self._counted = self._history_kind(), Passes(), None

@@ -39,7 +39,7 @@ def advance_positions(model_kwargs: Kwargs, new: int) -> None:
     last = model_kwargs["cache_position"]
     following = last[-1] + 1 + torch.arange(new, device=last.device)
     uncached = model_kwargs.get("use_cache") is False
-    model_kwargs["cache_position"] = torch.cat([last, following]) if uncached else following
+    model_kwargs["cache_position"] = torch.cat([last, following]) if uncached else following[-1:]
 
 
 class OldSteps:
@@ -140,6 +140,8 @@ class OldSteps:
         wants_positions = self.name == "past_key_values" or "cache_position" in traits(prepare).parameters
         if kwargs.get("cache_position") is None and wants_positions:
             kwargs["cache_position"] = self._positions(input_ids, kwargs)
+        elif kwargs.get("cache_position") is not None and kwargs.get("next_sequence_length"):  # 5.3 lists every token
+            kwargs["cache_position"] = kwargs["cache_position"][-kwargs["next_sequence_length"] :]
         self.cache_position = kwargs.get("cache_position")
         if past is not None or self.name in traits(prepare).parameters:
             kwargs[self.name] = to_tuples(past) if as_tuples else past

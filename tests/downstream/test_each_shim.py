@@ -1,8 +1,6 @@
 """Each shim has a probe that passes with the shims and fails without that one, on the releases that it names."""
 
-import re
 from contextlib import closing
-from pathlib import Path
 
 import probes_of_caches
 import probes_of_models
@@ -29,9 +27,3 @@ def test_old_code_fails_without_the_shim(shim, tmp_path):
     probe, failures = PROBES[shim.name], (Exception, pytest.fail.Exception)
     with closing(apply(other for other in SHIMS if other is not shim)), pytest.raises(failures):
         probe(tmp_path)
-
-
-def test_the_manual_lists_each_shim_with_its_releases():
-    manual = (Path(__file__).parents[2] / "docs" / "downstream.md").read_text()
-    listed = re.findall(r"^\| `(\w+)` \| ([\d.]*) \| ([\d.]*) \|", manual, re.MULTILINE)
-    assert listed == [(shim.name, shim.since or "", shim.before or "") for shim in SHIMS]

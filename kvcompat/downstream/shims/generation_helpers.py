@@ -36,7 +36,7 @@ def first_positions(patches: Patches) -> None:
 
     def first(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         if args and isinstance(ids := args[0], torch.Tensor) and ids.ndim == 2:
-            args = ids.shape[1], ids.device, *args[1:]
+            return _first_positions(model, ids.shape[1], ids.device, *args[1:], **kwargs)
         return original(model, *args, **kwargs)
 
     patches.wrap(GenerationMixin, "_get_initial_cache_position", first)
@@ -72,7 +72,8 @@ def _next_step(original: Any, model: Any, outputs: Any, model_kwargs: Any, *args
     updated.update(withheld)
     if positions is None:
         del updated["cache_position"]
-    elif updated["cache_position"] is positions:
+    else:
+        updated["cache_position"] = positions
         advance_positions(updated, options.get("num_new_tokens", 1))
     updated.pop("cache", None)
     name = eras.cache_name(model)

@@ -131,8 +131,8 @@ def sweep(session: nox.Session) -> None:
 
 @nox.session
 def families(session: nox.Session) -> None:
-    """Verify a tiny model of every family in the latest release, or of those given, and write docs/families.md."""
-    run_on(session, [release_dir(session, "latest")], "tests/families/survey.py", *session.posargs)
+    """Verify a tiny model of every family in the latest release, and write docs/families.md; or only those given."""
+    run_on(session, [release_dir(session, "latest")], "tests/families/survey.py", *(session.posargs or ["--write"]))
 
 
 @nox.session

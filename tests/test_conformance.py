@@ -27,6 +27,7 @@ from harness import (
 )
 
 import kvcompat
+from kvcompat.adapters.release import within
 
 FAMILIES = [
     pytest.param(lambda: decoder(attn_implementation="eager"), id="eager", marks=full),
@@ -94,6 +95,21 @@ def test_a_hybrid_model_that_cuts_its_masks(name):
     results = {check.name: check.status for check in kvcompat.verify(model, lambda: CACHES[name](model)).checks}
     assert results.pop("chunks") == "refused"
     assert set(results.values()) <= {"pass", "skip"}
+
+
+@pytest.mark.parametrize(
+    "family, sizes, release",
+    [
+        ("Bloom", {}, "4.48"),
+        ("Mpt", {"d_model": 32}, "4.57"),
+        ("XGLM", {"init_std": 0.3}, "4.57"),
+        ("Bert", {}, "4.57"),
+    ],
+)
+def test_a_static_cache_in_a_model_that_makes_its_own_mask(family, sizes, release):
+    if not within(release):
+        pytest.skip(f"needs transformers {release}")
+    passes(decoder(family, is_decoder=True, **sizes), static)
 
 
 def continuation(model, cache):

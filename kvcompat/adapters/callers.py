@@ -6,7 +6,7 @@ a compiled step. Nothing here runs inside a compiled graph.
 
 import sys
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -66,22 +66,28 @@ def mask_columns(frame: FrameType) -> int | None:
     return 0 if mask is None else mask.shape[3] if isinstance(mask, Tensor) and mask.ndim == 4 else None
 
 
+def alibi_columns(frame: FrameType) -> int:
+    """How many columns the calling attention's ALiBi has, or 0. BLOOM's spans a static cache's whole allocation."""
+    alibi = frame.f_locals.get("alibi")
+    return alibi.shape[-1] if isinstance(alibi, Tensor) else 0
+
+
 def has_position_bias(frame: FrameType) -> bool:
     """Whether the calling attention adds a bias for each column to its scores, as ALiBi and T5 do."""
     names = frame.f_locals
     return names.get("alibi") is not None or "position_bias" in names
 
 
-def mask_is_for_compiled_step() -> bool:
-    """Whether `generate` is building a mask ahead of a forward pass that it will run compiled."""
+def step_in_preparation() -> Literal["compiled", "eager"] | None:
+    """How the forward pass will run for which `generate` is preparing the inputs; None if it is not doing that."""
     frame: FrameType | None = sys._getframe(1)
     for _ in range(16):
         if frame is None or frame.f_code.co_name == "forward":
             break
         if frame.f_code.co_name == "prepare_inputs_for_generation" and "self" in frame.f_locals:
-            return _is_compiled(frame.f_locals["self"])
+            return "compiled" if _is_compiled(frame.f_locals["self"]) else "eager"
         frame = frame.f_back
-    return False
+    return None
 
 
 def _is_compiled(model: Any) -> bool:

@@ -110,4 +110,5 @@ def token_embeddings(model: Any) -> Any:
 def counts_tokens(cache: Any) -> bool:
     """A cache of linear-attention layers alone does not, on most releases."""
     layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", None)
-    return not (layers and all(isinstance(layer, upstream.LinearLayer | upstream.DummyLayer) for layer in layers))
+    idle = upstream.LinearLayer, upstream.DummyLayer
+    return not layers or any(isinstance(each, upstream.AttentionLayer) or not isinstance(each, idle) for each in layers)

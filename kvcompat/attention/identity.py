@@ -27,7 +27,7 @@ def identify(root: nn.Module, config: Any, token: int) -> Identity:
         if "_active_adapter" in state:  # PEFT, which applies `adapter_names=` through hooks that we cannot read
             facts.append(os.urandom(8) if module._forward_pre_hooks else [state.get(name) for name in _ADAPTER_STATE])
         if isinstance(table := module._buffers.get("inv_freq"), Tensor) and not table.is_meta:
-            frequencies.add(f"{float(table[-1]):.2e}")
+            frequencies.add(f"{float(table.flatten()[-1]):.2e}")
     samples: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for weight in weights.values():
         flat = models.local_tensor(weight.detach()).reshape(-1)

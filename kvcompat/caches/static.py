@@ -27,7 +27,12 @@ class StaticCache(Cache, upstream.StaticCache, upstream.HybridCache):  # type: i
     Without `max_batch_size`, it allocates for the largest batch so far.
     """
 
-    is_compileable = derived(lambda self: all(getattr(each, "is_compileable", True) for each in self.layers))
+    def _is_compileable(self) -> bool:
+        """For a compileable cache `generate` builds the mask, which many models misread. Eager steps do without."""
+        eager = not torch.compiler.is_compiling() and callers.step_in_preparation() == "eager"
+        return not eager and all(getattr(each, "is_compileable", True) for each in self.layers)
+
+    is_compileable = derived(_is_compileable)
 
     def __init__(self, config: Any = None, *args: Any, **named: Any) -> None:
         release.require("StaticCache")
@@ -92,7 +97,7 @@ class StaticCache(Cache, upstream.StaticCache, upstream.HybridCache):  # type: i
             return self.max_cache_len, 0
         tokens = query_length(query)
         self._seek(query, tokens)
-        self._constant = constant = self._compiled_within or callers.mask_is_for_compiled_step()
+        self._constant = constant = self._compiled_within or callers.step_in_preparation() == "compiled"
 
         def slots(each: Fixed) -> int:
             if not constant:
@@ -147,7 +152,7 @@ class StaticCache(Cache, upstream.StaticCache, upstream.HybridCache):  # type: i
             span = min(width, stop), max(stop - width, 0)
         elif frame is not None and not self._is_cross:  # a mask that we were not asked about starts at column 0
             if not upstream.ASKS_MASK_SIZES:
-                span = stop, 0
+                span = max(stop, callers.alibi_columns(frame)), 0
             elif (columns := callers.mask_columns(frame)) not in (0, store.span(tokens)[0]):
                 span = stop if columns == stop else self.max_cache_len, 0
         return store.update(keys, values, span)  # type: ignore[no-any-return]

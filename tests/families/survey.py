@@ -1,6 +1,6 @@
-"""Verify a tiny model of every family in the installed release, and write the table of docs/families.md.
+"""Verify a tiny model of every family in the installed release, or of those named.
 
-With names of families as arguments, it only prints their results. It exits with 1 if any result is not acceptable.
+It prints what is not right, and exits with 1 if anything is neither right nor refused by name.
 """
 
 import argparse
@@ -31,12 +31,8 @@ COLUMNS = {
 VISION = ["gemma3", "idefics3", "internvl", "llava", "mistral3", "qwen2_vl", "qwen3_vl"]
 
 
-def _stock_static(model):
-    return kvcompat.verify(model, factory_for("transformers:StaticCache", model))
-
-
 def _outcome(model, column, trusted):
-    """Only the checks that transformers' own cache passes can convict ours of an error; any can of a wrong answer."""
+    """Only the checks that transformers' own cache passes count: the others show faults of the model."""
     try:
         if column == "attached":
             kvcompat.attach(model)
@@ -49,8 +45,6 @@ def _outcome(model, column, trusted):
     worst = min(failures, key=lambda check: (check.status != "FAIL", "differ" not in check.detail), default=None)
     if worst is None:
         return "right", ""
-    if column == "static" and "Error" in worst.detail and worst in _stock_static(model).checks:
-        return "crashes as stock", f"{worst.name}: {worst.detail}"
     verdict = "refused" if worst.status == "refused" else "WRONG" if "differ" in worst.detail else "ERROR"
     return verdict, f"{worst.name}: {worst.detail}"
 
@@ -72,6 +66,7 @@ def survey(job):
     trusted = {check.name for check in stock.checks if check not in stock.failures}
     if not {"decoding", "generate"} & trusted:
         return result | {"stock": ("fails", f"{stock.failures[0].name}: {stock.failures[0].detail}")}
+    trusted |= {"reset"} if "decoding" in trusted else set()  # on many releases its `reset` keeps the length
     faults = ", ".join(check.name for check in stock.failures)
     details = "; ".join(check.detail for check in stock.failures)
     result["stock"] = (f"fails {faults}", details) if faults else ("right", "")
@@ -108,9 +103,7 @@ def page(results):
 
 
 def faults(result):
-    allowed = {
-        column: ("right",) if column == "dynamic" else ("right", "refused", "crashes as stock") for column in COLUMNS
-    }
+    allowed = {column: ("right",) if column == "dynamic" else ("right", "refused") for column in COLUMNS}
     return [column for column in COLUMNS if column in result and result[column][0] not in allowed[column]]
 
 
@@ -119,6 +112,7 @@ def main():
     parser.add_argument("families", nargs="*")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--json", type=Path, help="also write every result, with its reason, to this file")
+    parser.add_argument("--write", action="store_true", help="write the table of docs/families.md")
     args = parser.parse_args()
     results = []
     with multiprocessing.Pool(args.jobs) as pool:
@@ -136,7 +130,7 @@ def main():
                     )
     if args.json:
         args.json.write_text(json.dumps(results), encoding="utf-8")
-    if not args.families:
+    if args.write:
         PAGE.write_text(PAGE.read_text(encoding="utf-8").partition(MARK)[0] + MARK + "\n" + page(results), "utf-8")
     return int(any(map(faults, results)))
 

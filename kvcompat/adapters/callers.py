@@ -66,10 +66,20 @@ def mask_columns(frame: FrameType) -> int | None:
     return 0 if mask is None else mask.shape[3] if isinstance(mask, Tensor) and mask.ndim == 4 else None
 
 
-def alibi_columns(frame: FrameType) -> int:
-    """How many columns the calling attention's ALiBi has, or 0. BLOOM's spans a static cache's whole allocation."""
-    alibi = frame.f_locals.get("alibi")
+def alibi_columns() -> int:
+    """How many columns the ALiBi of the nearest `forward` has, or 0. BLOOM's may span a static cache's allocation."""
+    frame = _nearest("forward")
+    alibi = frame.f_locals.get("alibi") if frame is not None and "alibi" in frame.f_code.co_varnames else None
     return alibi.shape[-1] if isinstance(alibi, Tensor) else 0
+
+
+def _nearest(*names: str) -> FrameType | None:
+    frame: FrameType | None = sys._getframe(2)
+    for _ in range(16):
+        if frame is None or frame.f_code.co_name in names:
+            return frame
+        frame = frame.f_back
+    return None
 
 
 def has_position_bias(frame: FrameType) -> bool:
@@ -80,14 +90,10 @@ def has_position_bias(frame: FrameType) -> bool:
 
 def step_in_preparation() -> Literal["compiled", "eager"] | None:
     """How the forward pass will run for which `generate` is preparing the inputs; None if it is not doing that."""
-    frame: FrameType | None = sys._getframe(1)
-    for _ in range(16):
-        if frame is None or frame.f_code.co_name == "forward":
-            break
-        if frame.f_code.co_name == "prepare_inputs_for_generation" and "self" in frame.f_locals:
-            return "compiled" if _is_compiled(frame.f_locals["self"]) else "eager"
-        frame = frame.f_back
-    return None
+    frame = _nearest("forward", "prepare_inputs_for_generation")
+    if frame is None or frame.f_code.co_name == "forward" or "self" not in frame.f_locals:
+        return None
+    return "compiled" if _is_compiled(frame.f_locals["self"]) else "eager"
 
 
 def _is_compiled(model: Any) -> bool:

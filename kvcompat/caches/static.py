@@ -99,9 +99,11 @@ class StaticCache(Cache, upstream.StaticCache, upstream.HybridCache):  # type: i
         self._seek(query, tokens)
         self._constant = constant = self._compiled_within or callers.step_in_preparation() == "compiled"
 
+        alibi = callers.alibi_columns()
+
         def slots(each: Fixed) -> int:
             if not constant:
-                return each.span(tokens)[0]
+                return max(each.span(tokens)[0], alibi)
             return each.limit if each.window is None else each.window - 1 + tokens
 
         self._promised = {index: slots(each) for index, each in self._fixed().items()}
@@ -151,8 +153,8 @@ class StaticCache(Cache, upstream.StaticCache, upstream.HybridCache):  # type: i
         elif width := self._cut_width(store, keys, options):
             span = min(width, stop), max(stop - width, 0)
         elif frame is not None and not self._is_cross:  # a mask that we were not asked about starts at column 0
-            if not upstream.ASKS_MASK_SIZES:
-                span = max(stop, callers.alibi_columns(frame)), 0
+            if (alibi := callers.alibi_columns()) or not upstream.ASKS_MASK_SIZES:
+                span = max(stop, alibi), 0
             elif (columns := callers.mask_columns(frame)) not in (0, store.span(tokens)[0]):
                 span = stop if columns == stop else self.max_cache_len, 0
         return store.update(keys, values, span)  # type: ignore[no-any-return]

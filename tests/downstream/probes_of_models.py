@@ -50,6 +50,18 @@ def own_resizing(folder):
     assert len(build(Growing).resize_token_embeddings(97, pad_to_multiple_of=8).weight) == 104
 
 
+def reentrant_checkpoints(folder):
+    class Frugal(old_code().TupleModel):
+        supports_gradient_checkpointing, gradient_checkpointing = True, False
+
+    model, recording = build(Frugal), []
+    model.gradient_checkpointing_enable()
+    with torch.enable_grad():
+        run = model._gradient_checkpointing_func
+        run(lambda x: recording.append(torch.is_grad_enabled()) or x * 2, torch.ones(1, requires_grad=True))
+    assert recording == [False]
+
+
 def float32_modules(folder):
     class Precise(old_code().TupleModel):
         _keep_in_fp32_modules = ("table",)

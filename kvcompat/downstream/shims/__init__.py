@@ -60,6 +60,7 @@ SHIMS = (
     Shim(model_methods.mask_methods, since="5.0"),
     Shim(model_methods.support_flags, since="4.54"),
     Shim(model_methods.own_resizing, since="4.46"),
+    Shim(model_methods.reentrant_checkpoints, since="5.0"),
     Shim(model_methods.float32_modules, since="4.51", before="5.0"),
     Shim(masks.window_width, since="4.39"),
     Shim(masks.unmasked_padding, since="4.39"),

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from kvcompat.downstream import eras
 from kvcompat.downstream.functions import is_foreign_class, traits
 from kvcompat.downstream.patches import Patches
 
@@ -76,6 +77,17 @@ def own_resizing(patches: Patches) -> None:
             patches.wrap(cls, "_resize_token_embeddings", resize)
 
     patches.each_subclass(PreTrainedModel, visit)
+
+
+def reentrant_checkpoints(patches: Patches) -> None:
+    """Gradient checkpointing of an old model is reentrant unless told otherwise."""
+
+    def enable(original: Any, model: Any, gradient_checkpointing_kwargs: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if gradient_checkpointing_kwargs is None and eras.is_old_model(type(model)):
+            gradient_checkpointing_kwargs = {"use_reentrant": True}
+        return original(model, gradient_checkpointing_kwargs, *args, **kwargs)
+
+    patches.wrap(PreTrainedModel, "gradient_checkpointing_enable", enable)
 
 
 def float32_modules(patches: Patches) -> None:

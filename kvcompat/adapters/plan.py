@@ -26,6 +26,12 @@ def text_config(config: Any) -> Any:
         return getattr(config, "text_config", config)
 
 
+def setting(config: Any, name: str) -> Any:
+    """None if the text config lacks it, or has a value for each layer, in which case reading it would raise."""
+    config = text_config(config)
+    return None if name in (getattr(config, "per_layer_attributes", None) or ()) else getattr(config, name, None)
+
+
 def layer_count(config: Any) -> int:
     """Of the decoder. Only what is set on the object counts: a name that it lacks may have a default on its class."""
     text = text_config(config)
@@ -52,8 +58,12 @@ def plan(config: Any) -> list[Planned]:
 
 def static_plan(config: Any, max_cache_len: int) -> list[Planned]:
     layers = plan(config) or [Planned()] * layer_count(config)
-    if any(layer.foreign is not None for layer in layers):
+    foreign = [layer.foreign for layer in layers]
+    if any(each is not None for each in foreign):
         stock = upstream.StaticCache(config=config, max_cache_len=max_cache_len).layers
+        linear = [[isinstance(each, upstream.LinearLayer) for each in kind] for kind in (stock, foreign)]
+        if linear[0] != linear[1]:
+            raise CacheError("this release has no static form of this model's layers; upgrade, or use DynamicCache")
         return [mine if mine.foreign is None else Planned(foreign=its) for mine, its in zip(layers, stock, strict=True)]
     return layers
 
@@ -133,7 +143,7 @@ def learned_positions(model: Any) -> float:
 
 def stored_heads(config: Any, otherwise: int) -> set[int]:
     """How many heads a cache of this model may hold: latent attention stores one, and a process its share."""
-    heads = getattr(text_config(config), "num_key_value_heads", None)
+    heads = setting(config, "num_key_value_heads")
     # Whisper's config gives its encoder's heads under this name, and some families vary them by layer.
     unclear = ("kv_lora_rank", "decoder_attention_heads", "swa_num_key_value_heads", "num_global_key_value_heads")
     if not isinstance(heads, int) or any(hasattr(text_config(config), name) for name in unclear):

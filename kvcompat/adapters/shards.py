@@ -16,7 +16,7 @@ class Shards(NamedTuple):
     @classmethod
     def of(cls, model: Any, held_heads: int) -> "Shards":
         size = getattr(model, "_tp_size", None) or 1
-        if size == 1 or held_heads * size != getattr(plan.text_config(model.config), "num_key_value_heads", None):
+        if size == 1 or held_heads * size != plan.setting(model.config, "num_key_value_heads"):
             return cls()
         mesh = model._device_mesh
         return cls(mesh.get_group("tp" if mesh.ndim > 1 else None))

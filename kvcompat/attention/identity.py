@@ -18,7 +18,7 @@ _SETTINGS = ("model_type", "num_attention_heads", "sliding_window", "rms_norm_ep
 def identify(root: nn.Module, config: Any, token: int) -> Identity:
     """`token` tells this model object from others in the process."""
     config = plan.text_config(config)
-    facts: list[Any] = [getattr(config, name, None) for name in _SETTINGS]
+    facts: list[Any] = [plan.setting(config, name) for name in _SETTINGS]
     weights: dict[int, Tensor] = {}
     frequencies: set[str] = set()
     for module in root.modules():

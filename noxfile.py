@@ -148,7 +148,7 @@ def downstream(session: nox.Session) -> None:
 @nox.session(venv_backend="uv|virtualenv", python=OLDEST_PYTHON)
 def oldest(session: nox.Session) -> None:
     """The oldest Python and torch that the package declares."""
-    session.install(".[test]", f"torch=={OLDEST_TORCH}", f"transformers{PINS['4.57']}")
+    session.install(".[test]", f"torch=={OLDEST_TORCH}", f"transformers{PINS['4.57']}", "setuptools")
     session.run("pytest", *session.posargs)
 
 

@@ -67,6 +67,9 @@ def test_an_attached_generate_makes_our_cache(beams):
     assert [type(value) for value in got.values()].count(kvcompat.DynamicCache) == 1
 
 
+exports = pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 cannot export the masks of transformers")
+
+
 class Exportable(torch.nn.Module):
     def __init__(self, model):
         super().__init__()
@@ -79,6 +82,7 @@ class Exportable(torch.nn.Module):
 
 
 @pytest.mark.parametrize("make", [lambda model: kvcompat.DynamicCache(), static], ids=["dynamic", "static"])
+@exports
 def test_export_takes_and_returns_a_cache(make):
     model, ids = decoder(), tokens(9)
     example = filled(model, tokens(7, seed=5), make(model))
@@ -88,6 +92,7 @@ def test_export_takes_and_returns_a_cache(make):
     close(torch.cat([logits, step(model, ids[:, 8:], cache)], 1), uncached(model, ids)[:, 7:])
 
 
+@exports
 def test_one_exported_step_serves_a_static_cache_at_every_length():
     model, ids = decoder(), tokens(9)
     cache = filled(model, ids[:, :4], static(model))

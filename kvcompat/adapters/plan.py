@@ -49,7 +49,8 @@ def from_stock(layers: list[Any]) -> list[Planned]:
 def plan(config: Any) -> list[Planned]:
     if not upstream.BUILDS_LAYERS:
         return [Planned(window) for window in _windows(text_config(config), layer_count(config))]
-    text_config(config)
+    if not layer_count(config):  # old code, with a name of its own for the number
+        return []
     layers = from_stock(upstream.DynamicCache(config=config).layers)
     if layers and getattr(config, "is_encoder_decoder", False):  # some releases count the encoder's layers
         layers += [Planned()] * (layer_count(config) - len(layers))

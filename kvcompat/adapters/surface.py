@@ -14,6 +14,7 @@ from kvcompat.errors import CacheError
 from kvcompat.storage.base import Rows, Store
 
 T = TypeVar("T")
+_ATTENDING = Layer, upstream.AttentionLayer  # not a union, which torch 2.6 cannot compile
 _OWN_CACHE_ATTRIBUTES = ("conv_states", "ssm_states", "recurrent_states", "conv_cache", "seqlen_offset")
 
 
@@ -97,7 +98,7 @@ class Surface(upstream.Cache):  # type: ignore[misc]
             raise NoSuchLayer(f"layer_idx must be at least 0, not {index}")
         if not index:
             for layer in self.layers:
-                if isinstance(layer, Layer | upstream.AttentionLayer):
+                if isinstance(layer, _ATTENDING):
                     return store_of(layer)
         return store_of(self.layers[index or 0]) if (index or 0) < len(self.layers) else None
 
@@ -242,10 +243,7 @@ class Surface(upstream.Cache):  # type: ignore[misc]
     is_compileable: Any = False
     is_croppable: Any = derived(lambda self: all(getattr(layer, "is_croppable", True) for layer in self.layers))
     is_initialized = derived(
-        lambda self: (
-            {layer.is_initialized for layer in self.layers if isinstance(layer, Layer | upstream.AttentionLayer)}
-            == {True}
-        )
+        lambda self: {layer.is_initialized for layer in self.layers if isinstance(layer, _ATTENDING)} == {True}
     )
     num_hidden_layers = derived(lambda self: len(self.layers))
     batch_size = derived(lambda self: self._rows or -1)

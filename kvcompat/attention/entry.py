@@ -42,7 +42,7 @@ class Entry:
         return self.model.config
 
     def forward(self, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        named = dict(zip(self.positional, args, strict=False))
+        named = {name: args[index] for index, name in enumerate(self.positional[: len(args)])}
         if self.keyword is None or not self.attachment.active or len(named) < len(args) or named.keys() & kwargs.keys():
             return inner(*args, **kwargs)
         inputs = {**named, **kwargs}

@@ -116,9 +116,20 @@ def _partial(query: Tensor, segment: Segment, mask: Mask | None, scale: float) -
         segment = segment.padded()
     bias = _bias(query, segment, mask)
     if _stays_unpacked(query, segment.keys, bias):
-        return fused.partial(query, segment.keys, segment.values, bias, scale)
+        assert bias is not None
+        return _unpacked(query, segment, bias, scale)
     packed, bias = _pack(query, segment.keys, bias)
     return _unpack(query, fused.partial(packed, segment.keys, segment.values, bias, scale))
+
+
+def _unpacked(query: Tensor, segment: Segment, bias: Tensor, scale: float) -> Partial:
+    """Each key-value head counts as a row, because older kernels assume, unchecked, as many heads as the query has."""
+    rows, kv_heads = segment.keys.shape[:2]
+    group = query.shape[1] // kv_heads
+    keys, values = (side.flatten(0, 1).unsqueeze(1).expand(-1, group, -1, -1) for side in segment[:2])
+    bias = bias.expand(rows, max(bias.shape[1], kv_heads), -1, -1).reshape(rows * kv_heads, -1, *bias.shape[2:])
+    output, lse = fused.partial(query.reshape(-1, group, *query.shape[2:]), keys, values, bias, scale)
+    return output.reshape(*query.shape[:3], -1), lse.reshape(*query.shape[:3], 1)
 
 
 def _head_by_head(query: Tensor, segment: Segment, counts: list[int], scale: float) -> Partial:

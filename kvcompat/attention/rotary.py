@@ -65,6 +65,7 @@ def _observe(step: Step, positions: int, blank: Managed, tables: list[Tensor]) -
     )
     if "position_ids" not in entry.parameters or not tables:
         raise refusal
+    entry.attachment.require_seam("SinkCache")
     shifts = torch.tensor([0, 1, positions // 3, positions - 1]).repeat_interleave(_PROBE_TOKENS)[:, None]
     vocabulary = model.get_input_embeddings().weight.shape[0]
     ids = (torch.arange(len(shifts)) % _PROBE_TOKENS + 1)[:, None] * vocabulary // (_PROBE_TOKENS + 4)

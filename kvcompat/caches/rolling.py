@@ -128,8 +128,7 @@ class SinkCache(RollingCache):
         return True
 
     def _begin(self, step: Step) -> None:
-        blank = DynamicCache()
-        step.memo["rotations"] = rotary.rotations(step, self.window, blank)
+        step.memo["rotations"] = rotary.rotations(step, self.window, DynamicCache())
         step.entry.attachment.require_seam("SinkCache")
         super()._begin(step)
         if "chunk" in step.memo:

@@ -76,8 +76,8 @@ class Fixed(Store):
         self._sync()
         old, rows = self.sides, self.max_rows or len(keys)
         self.sides = [allocate(new, rows, self.size) for new in (keys, values)]
-        for before, after in zip(old if self._seen else [], self.sides, strict=False):
-            after[: self._rows] = before[: self._rows]
+        for side, before in enumerate(old if self._seen else []):
+            self.sides[side][: self._rows] = before[: self._rows]
         self.counters = allocate(keys[:, :1, :, :1], 1, 2, torch.long).flatten().data
         if not torch.compiler.is_compiling():
             self.counters[0], self.counters[1] = self._seen, self._rows

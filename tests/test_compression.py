@@ -102,7 +102,7 @@ def test_kvzip_scores_by_the_models_own_repetition():
     for layer, weights in zip(cache.layers, attentions, strict=True):
         peaks, body = weights[0, :, 50:, :50].unflatten(0, (2, 2)).amax((1, 2)), layer.store.body
         heads = torch.arange(2).repeat_interleave(torch.tensor(body.counts[0]))
-        close(body.scores, peaks[heads, body.columns.long()])
+        close(body.scores, peaks[heads, body.columns.long()] / peaks.mean(1)[heads].sqrt())
 
 
 @pytest.mark.parametrize("method", ["snapkv", "h2o", "kvzip"])

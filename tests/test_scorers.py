@@ -86,7 +86,7 @@ def test_kvzip():
     close(kvzip.peak_attention(queries, sinks, chunk, repeated, SCALE), right, 1e-5)
 
 
-@pytest.mark.parametrize("length", [1, 512, 513, 2000])
+@pytest.mark.parametrize("length", [1, 128, 129, 2000])
 def test_kvzip_scores_every_token_once(length):
     scored = [each for *_, part in kvzip.chunks(length, kvzip.Prompts([], [])) for each in range(length)[part]]
     assert scored == list(range(length))

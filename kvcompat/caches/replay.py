@@ -49,6 +49,8 @@ def scores(stores: list[Evicting], step: Step, real: Tensor | None, prompts: kvz
             more = _inputs(step, row, mask, prompt, inputs[slots[fed]])
             for layer, peak in zip(peaks, _repeat(alone, step, more, mask, slots[scored]), strict=True):
                 layer[row][:, slots[scored]] = peak
+        for layer in peaks:
+            layer[row][:, slots] = kvzip.balanced(layer[row][:, slots])
     return peaks
 
 

@@ -1,6 +1,7 @@
 """KVzip (Kim et al. 2025, arXiv:2505.23416): the most attention that a key gets while the model repeats the context.
 
 The context is repeated a chunk at a time, and each chunk's keys are scored by the queries of its own repetition.
+Two things differ from the paper, and recall more in small models: the chunks are shorter, and the heads are `balanced`.
 """
 
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from kvcompat.compression.evidence import Evidence, protect
 
-CHUNK = 512
+CHUNK = 128
 SINKS = 4
 CUE = 8
 """How many tokens of the previous chunk tell the model where to go on."""
@@ -54,6 +55,11 @@ def peak_attention(queries: Tensor, sinks: Tensor, chunk: Tensor, repeated: Tens
     return peak
 
 
+def balanced(peaks: Tensor) -> Tensor:
+    """A head that attends to every token in turn, as it copies them, would take most of a shared budget."""
+    return peaks / peaks.mean(1, keepdim=True).clamp(min=1e-30).sqrt()
+
+
 def score(evidence: Evidence) -> Tensor:
-    """`evidence.earlier` holds each token's `peak_attention`."""
+    """`evidence.earlier` holds each token's `balanced` `peak_attention`."""
     return protect(evidence.earlier, evidence, first=SINKS, last=min(evidence.kept // 16, CUE))

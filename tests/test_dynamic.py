@@ -382,3 +382,15 @@ def test_reordering_beams_moves_only_their_tails_unless_someone_holds_or_changed
         assert advance([1, 0, 3, 2])
         cache.key_cache[0][1, :, 0] = right[1, :, 0] = 7
         assert not advance([1, 0, 3, 2]) and not advance([2, 0, 3, 1])
+
+
+@full
+def test_the_parts_of_an_encoder_decoder_cache_can_be_assigned():
+    class Assembled(kvcompat.EncoderDecoderCache):
+        def __init__(self):
+            self.self_attention_cache, self.cross_attention_cache = DynamicCache(), DynamicCache()
+
+    model, cache, ids = whisper(), Assembled(), tokens(4)
+    for features in torch.randn(2, 1, 8, 20):
+        close(step(model, features, cache, decoder_input_ids=ids), uncached(model, features, decoder_input_ids=ids))
+        cache.self_attention_cache, cache.cross_attention_cache = DynamicCache(), DynamicCache()

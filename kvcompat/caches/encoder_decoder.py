@@ -18,6 +18,8 @@ from kvcompat.storage.base import Pair, Rows
 class EncoderDecoderCache(Cache, upstream.EncoderDecoderCache):  # type: ignore[misc]
     """Lengths, `layers` and rollback are those of the self-attention cache. Items are tuples of four."""
 
+    _parts: tuple[Cache, Cache] = None, None  # type: ignore[assignment]
+
     def __init__(self, *caches: Any, **named: Any) -> None:
         names = ("self_attention_cache", "cross_attention_cache", "self_cache", "cross_cache")
         caches = (*caches, *(named.pop(name) for name in names if name in named))
@@ -47,7 +49,7 @@ class EncoderDecoderCache(Cache, upstream.EncoderDecoderCache):  # type: ignore[
 
     @self_attention_cache.setter
     def self_attention_cache(self, cache: Cache) -> None:
-        EncoderDecoderCache.__init__(self, cache, self._parts[1])
+        self._replace_parts(cache, self._parts[1])
 
     @property
     def cross_attention_cache(self) -> Cache:
@@ -55,7 +57,13 @@ class EncoderDecoderCache(Cache, upstream.EncoderDecoderCache):  # type: ignore[
 
     @cross_attention_cache.setter
     def cross_attention_cache(self, cache: Cache) -> None:
-        EncoderDecoderCache.__init__(self, self._parts[0], cache)
+        self._replace_parts(self._parts[0], cache)
+
+    def _replace_parts(self, own: Any, cross: Any) -> None:
+        if own is None or cross is None:  # a subclass assigns them one after the other
+            self._parts = own, cross
+        else:
+            EncoderDecoderCache.__init__(self, own, cross)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Where a cache is a module, 4.44 to 4.49, the usual assignment would pass the properties by."""

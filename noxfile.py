@@ -109,7 +109,11 @@ def package(session: nox.Session) -> None:
     python, release, scratch = shared_python(session), release_dir(session, "latest"), HOME / "package"
     shutil.rmtree(scratch, ignore_errors=True)
     session.run(python, "-m", "uv", "build", "--quiet", "--python", python, "--out-dir", scratch, ROOT)
-    for name, source in {"wheel": str(*scratch.glob("*.whl")), "git": f"kvcompat @ git+{ROOT.as_uri()}"}.items():
+    shutil.unpack_archive(*scratch.glob("*.tar.gz"), scratch / "unpacked")
+    [clone] = (scratch / "unpacked").iterdir()  # a repository of the working tree, which may not be one itself
+    for step in (["init", "--quiet"], ["add", "."], ["commit", "--quiet", "--message=package"]):
+        session.run("git", "-C", clone, "-c", "user.name=nox", "-c", "user.email=", *step)
+    for name, source in {"wheel": str(*scratch.glob("*.whl")), "git": f"kvcompat @ git+{clone.as_uri()}"}.items():
         folder = installed(session, name, "--no-deps", source, refresh=True)
         with session.chdir(scratch):
             for command in (["verify"], ["scan", folder / "kvcompat" / "storage"], ["run", "-m", "platform"]):

@@ -23,7 +23,7 @@ def draw(figure: Any, rows: Rows, title: str, path: str) -> None:
     axes = figure.subplots()
     (_recall if "recalled" in rows[0] else _speed if "speed-up" in rows[0] else _stream)(axes, rows)
     axes.set_title(title, parse_math=False)
-    axes.legend(fontsize="small")
+    figure.legend(loc="outside lower center", ncols=4, fontsize="small")
     figure.savefig(path, dpi=90)
 
 

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterable, Iterator
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 import torch
@@ -17,8 +16,6 @@ from kvcompat.caches.quantized import QuantizedCache
 from kvcompat.compression.methods import METHODS
 
 ASKED_FIRST = "snapkv, question in the prompt"
-TWELFTH_OF_THE_BYTES = 0.28
-"""The share that, at four bits, takes a twelfth of a bfloat16 cache."""
 
 
 class Setting(NamedTuple):
@@ -31,7 +28,7 @@ def settings(methods: list[str] | None) -> list[Setting]:
     found = [Setting("kivi", bits=bits) for bits in (4, 2)]
     found += [Setting(method, keep) for method in METHODS for keep in (1 / 2, 1 / 4, 1 / 8)]
     found += [Setting(ASKED_FIRST, keep) for keep in (1 / 4, 1 / 8)]
-    found += [Setting("kvzip", keep, 4) for keep in (TWELFTH_OF_THE_BYTES, 1 / 4, 1 / 5, 1 / 6, 1 / 8, 1 / 12)]
+    found += [Setting("kvzip", keep, 4) for keep in (1 / 4, 1 / 5, 1 / 6, 1 / 8, 1 / 12)]
     return [Setting("none"), *(each for each in found if not methods or each.method.partition(",")[0] in methods)]
 
 
@@ -118,7 +115,7 @@ def measure(model: Any, tokenizer: Any, documents: Iterable[Document], chosen: l
     return [
         {
             "method": setting.method,
-            "keep": str(Fraction(setting.keep).limit_denominator(100)) if setting.keep < 1 else "all",
+            "keep": f"1/{1 / setting.keep:.0f}" if setting.keep < 1 else "all",
             "bits": setting.bits,
             "recalled": recalled[setting],
             "questions": questions,

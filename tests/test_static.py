@@ -200,7 +200,9 @@ def test_inductor_runs_and_never_overwrites(target):
     close(decode(model, forward, cache, ids[:, :8]), uncached(model, ids)[:, 5:8], tolerance)
     if target.device == "cpu":  # on CUDA a failed assertion ends the process's use of the device
         held = cache.layers[0].keys.clone()
-        with pytest.raises(RuntimeError, match="max_cache_len"):
+        with pytest.raises(
+            RuntimeError, match="max_cache_len" if torch.__version__ >= "2.13" else "max_cache_len|index"
+        ):
             forward(ids[:, 8:].clone(), **Calls(model).cached(cache), **Calls(model).cache_position(8, 9, "cpu"))
         assert torch.equal(cache.layers[0].keys, held)
 

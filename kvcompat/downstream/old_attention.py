@@ -17,7 +17,7 @@ _FROM_CONFIG = {
 
 def old_attribute(attention: Any, name: str) -> Any:
     """`__getattr__` for an attention class. Nothing here enters the state dict."""
-    config = vars(attention).get("config")
+    config = attention.__dict__.get("config")
     if name in _FROM_CONFIG and hasattr(config, _FROM_CONFIG[name]):
         return getattr(config, _FROM_CONFIG[name])
     if name == "_flash_attn_uses_top_left_mask":

@@ -8,6 +8,8 @@ from functools import partial, wraps
 from types import ModuleType
 from typing import Any
 
+import torch  # noqa: F401 - when torch 2.6 compiles one of the wrappers, its code looks for this name here
+
 from kvcompat.downstream.import_hook import AfterImport
 
 _ABSENT = object()

@@ -9,6 +9,9 @@ from torch import Tensor
 from kvcompat.errors import CacheError
 from kvcompat.storage.base import Pair, Rows, State, Store, allocate, bytes_of, check_heads, check_rows, heads_of
 
+_DROPS_ASSERTIONS = torch.__version__ < "2.13"
+"""Inductor leaves `_assert_async` out in torch 2.6, and keeps it in 2.13."""
+
 
 class Fixed(Store):
     """Column c lives in slot c % size. Slots that hold no live token are zero: a masked NaN would still spread."""
@@ -157,6 +160,8 @@ class Fixed(Store):
         seen = self.counters[0].clone() if start is None else start
         fits = (seen + tokens <= self.limit) & ((seen == 0) | (self.counters[1] == rows))
         torch._assert_async(fits, "kvcompat: the step exceeds max_cache_len, or changes the batch without reset()")
+        if _DROPS_ASSERTIONS:  # it does check indices
+            seen = seen.minimum(self.counters.index_select(0, torch.where(fits, 0, 2).view(1))[0].maximum(seen))
         kept = min(tokens, self.size)
         columns = seen + torch.arange(tokens, device=device)
         target = (torch.arange(rows, device=device)[:, None], slice(None), (columns[-kept:] % self.size)[None])

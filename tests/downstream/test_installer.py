@@ -100,7 +100,10 @@ def test_gradient_checkpointing_still_recomputes():
 @pytest.mark.slow
 @pytest.mark.skipif(not within("4.56"), reason="older models do not compile to one graph with this torch")
 def test_a_shipped_model_still_compiles_to_one_graph():
+    def logits():
+        torch.compiler.reset()
+        return torch.compile(shipped(), fullgraph=True, backend="eager")(tokens(5)).logits
+
+    right = logits()
     with kvcompat.install():
-        model = shipped()
-        compiled = torch.compile(model, fullgraph=True, backend="eager")
-        assert torch.equal(compiled(tokens(5)).logits, model(tokens(5)).logits)
+        assert torch.equal(logits(), right)

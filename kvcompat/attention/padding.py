@@ -28,19 +28,20 @@ def parts(query: Tensor, keys: Tensor, mask: Mask, bias: Tensor) -> list[Part] |
         starts, plain = zip(*map(_span, mask.tensor[..., :slots]), strict=True)
         order, threads = sorted(range(rows), key=starts.__getitem__), torch.get_num_threads()
 
-        def cost(size: int) -> int:
+        def cost(groups: list[list[int]]) -> int:
             """In one step a thread takes whole heads, so too few of them leave threads idle."""
-            groups = [order[index : index + size] for index in range(0, rows, size)]
             busy = [len(each) * heads + (-len(each) * heads % threads if tokens == 1 else 0) for each in groups]
             return sum(CALL_COST + n * (slots - starts[each[0]]) * reads for n, each in zip(busy, groups, strict=True))
 
-        size, found = min((rows, 1, 2) if tokens == 1 else (rows, 1), key=cost), []
-        for group in (order[index : index + size] for index in range(0, rows, size)):
+        def part(group: list[int]) -> Part:
             start, first, last = starts[group[0]], min(group), max(group)
             chosen = slice(first, last + 1, max(last - first, 1))  # any two rows are a view
             causal = all(plain[row] and starts[row] == start for row in group)
-            found.append(Part(chosen, start, None if causal else bias[chosen, :, :, start:].contiguous()))
-        mask.plans[key] = None if size == rows else found
+            return Part(chosen, start, None if causal else bias[chosen, :, :, start:].contiguous())
+
+        sizes = (rows, 1, 2) if tokens == 1 else (rows, 1)
+        best = min(([order[index : index + size] for index in range(0, rows, size)] for size in sizes), key=cost)
+        mask.plans[key] = None if len(best) == 1 else [part(group) for group in best]
     plan: list[Part] | None = mask.plans[key]
     return plan
 

@@ -128,11 +128,8 @@ def sampled(model):
     return generation(model, tokens(9), do_sample=True, temperature=0.7, top_p=0.9, num_return_sequences=2)
 
 
-def own_loop(model):
-    """A decoding loop built from the methods of `generate`, as streaming chat code has."""
-    ids, logits = tokens(9, rows=2), []
-    ids[1, :3] = PAD
-    kwargs = {"attention_mask": (ids != PAD).long(), "use_cache": True}
+def _looped(model, ids, kwargs):
+    logits = []
     with watched(model) as seen:
         for _ in range(4):
             outputs = model(**model.prepare_inputs_for_generation(ids, **kwargs), return_dict=True)
@@ -140,22 +137,24 @@ def own_loop(model):
             logits.append(outputs.logits[:, -1])
             ids = torch.cat([ids, logits[-1].argmax(-1, keepdim=True)], 1)
     return {"logits": torch.stack(logits), **seen}
+
+
+def own_loop(model):
+    """A decoding loop built from the methods of `generate`, as streaming chat code has."""
+    ids = tokens(9, rows=2)
+    ids[1, :3] = PAD
+    kwargs = {"attention_mask": (ids != PAD).long(), "use_cache": True}
+    return _looped(model, ids, kwargs)
 
 
 def own_loop_with_positions(model):
     """The same from 4.41 on, where the loop also keeps `cache_position`."""
     from transformers.cache_utils import DynamicCache
 
-    ids, logits = tokens(9), []
+    ids = tokens(9)
     kwargs = {"attention_mask": torch.ones_like(ids), "use_cache": True, "past_key_values": DynamicCache()}
     kwargs = model._get_initial_cache_position(ids, kwargs)
-    with watched(model) as seen:
-        for _ in range(4):
-            outputs = model(**model.prepare_inputs_for_generation(ids, **kwargs), return_dict=True)
-            kwargs = model._update_model_kwargs_for_generation(outputs, kwargs, is_encoder_decoder=False)
-            logits.append(outputs.logits[:, -1])
-            ids = torch.cat([ids, logits[-1].argmax(-1, keepdim=True)], 1)
-    return {"logits": torch.stack(logits), **seen}
+    return _looped(model, ids, kwargs)
 
 
 def inner_states(model):

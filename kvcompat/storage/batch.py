@@ -17,6 +17,8 @@ class Batch:
     device: torch.device
     non_pad_mask: Tensor | None = None
     """(rows, length) booleans, only if a row has padding after its first token."""
+    fast: bool = False
+    """Whether the step may use the Triton kernel."""
     plans: dict[object, object] = field(default_factory=dict, init=False, repr=False)
     """Where a kernel keeps what it has worked out about this step, for the next layer."""
 

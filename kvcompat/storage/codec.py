@@ -32,6 +32,34 @@ class QuantConfig(NamedTuple):
         return [1] * alone + [rest] * bool(rest) + [self.group_size] * whole
 
 
+class KeyGrid(NamedTuple):
+    """The numbers that packed keys can take: the fields `key_zero`, `key_scale` and `group_sizes` of `Packed`."""
+
+    zero: Tensor
+    scale: Tensor
+    sizes: Tensor
+
+    @classmethod
+    def of(cls, keys: Tensor, counts: list[int], config: QuantConfig) -> "KeyGrid":
+        """The grid that spans each group of these float32 keys, which are consecutive runs of `counts` slots."""
+        runs = [config.groups(count) for count in counts if count]
+        sizes = torch.tensor([size for run in runs for size in run], dtype=torch.int32).to(keys.device)
+        run_of_group = torch.tensor([index for index, run in enumerate(runs) for _ in run], dtype=torch.long)
+        group = torch.repeat_interleave(sizes, output_size=len(keys)).long()
+        low, high = (
+            keys.new_zeros(len(sizes), keys.shape[1]).scatter_reduce_(
+                0, group[:, None].expand_as(keys), keys, reduction, include_self=False
+            )
+            for reduction in ("amin", "amax")
+        )
+        return cls(*zero_and_scale(low, high, config.key_bits, run_of_group.to(keys.device)), sizes)
+
+    def by_slot(self, slots: int) -> Pair:
+        """The zero and the scale of each of the grid's `slots` slots: (slots, head_dim), in float32."""
+        group = torch.repeat_interleave(self.sizes, output_size=slots)
+        return self.zero.float().index_select(0, group), self.scale.float().index_select(0, group)
+
+
 @dataclass(frozen=True, eq=False)
 class Plain:
     """Slots in the model's own dtype."""
@@ -90,20 +118,14 @@ class Packed:
     @classmethod
     def of(cls, keys: Tensor, values: Tensor, counts: list[int], config: QuantConfig) -> "Packed":
         """Quantise consecutive runs of `counts` slots, one run for each head."""
-        dtype, keys, values = values.dtype, keys.detach().float(), values.detach().float()
-        runs = [config.groups(count) for count in counts]
-        sizes = torch.tensor([size for run in runs for size in run], dtype=torch.int32).to(keys.device)
-        run_of_group = torch.tensor([index for index, run in enumerate(runs) for _ in run], dtype=torch.long)
-        group = torch.repeat_interleave(sizes, output_size=len(keys)).long()
-        low, high = (
-            keys.new_zeros(len(sizes), keys.shape[1]).scatter_reduce_(
-                0, group[:, None].expand_as(keys), keys, reduction, include_self=False
-            )
-            for reduction in ("amin", "amax")
-        )
-        key_zero, key_scale = zero_and_scale(low, high, config.key_bits, run_of_group.to(keys.device))
-        key_codes = quantise(keys, key_zero[group], key_scale[group], config.key_bits)
+        keys = keys.detach().float()
+        grid = KeyGrid.of(keys, counts, config)
+        return cls.of_key_codes(quantise(keys, *grid.by_slot(len(keys)), config.key_bits), grid, values, config)
 
+    @classmethod
+    def of_key_codes(cls, key_codes: Tensor, grid: KeyGrid, values: Tensor, config: QuantConfig) -> "Packed":
+        """The same, for keys that the caller has rounded to `grid`. Their codes are (slots, head_dim), a byte each."""
+        dtype, values = values.dtype, values.detach().float()
         width = values.shape[1]
         channels = max(size for size in range(1, min(config.group_size, width) + 1) if width % size == 0)
         grouped = values.view(len(values), width // channels, channels)
@@ -111,7 +133,7 @@ class Packed:
         value_codes = quantise(grouped, value_zero[..., None], value_scale[..., None], config.value_bits).flatten(1)
         codes = pack(key_codes, config.key_bits), pack(value_codes, config.value_bits)
         bits = config.key_bits, config.value_bits
-        return cls(*codes, key_zero, key_scale, sizes, value_zero, value_scale, *bits, width, dtype)
+        return cls(*codes, *grid, value_zero, value_scale, *bits, width, dtype)
 
     @property
     def widths(self) -> tuple[int, int]:
@@ -138,8 +160,8 @@ class Packed:
 
     def read(self) -> Pair:
         """The dequantised keys and values."""
-        group, keys = self._group_of_slot(), unpack(self.keys, self.key_bits, self.key_zero.shape[1])
-        keys.mul_(self.key_scale.float().index_select(0, group)).add_(self.key_zero.float().index_select(0, group))
+        zero, scale = KeyGrid(self.key_zero, self.key_scale, self.group_sizes).by_slot(len(self.keys))
+        keys = unpack(self.keys, self.key_bits, self.key_zero.shape[1]).mul_(scale).add_(zero)
         values, groups = unpack(self.values, self.value_bits, self.value_width), self.value_zero.shape[1]
         grouped = values.view(len(values), groups, self.value_width // groups)
         grouped.mul_(self.value_scale.float()[..., None]).add_(self.value_zero.float()[..., None])

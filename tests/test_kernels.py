@@ -1,9 +1,11 @@
 """Every attention backend against the reference."""
 
 import gc
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,10 +19,14 @@ from kvcompat.kernels import dispatch, reference, torch_backend
 from kvcompat.storage.codec import Plain
 from kvcompat.storage.span import Span
 
+pytestmark = pytest.mark.filterwarnings("error:kvcompat")  # or a faulty kernel would hide behind torch's
 
-@pytest.fixture(params=["torch", "dispatch"])
-def attend(request):
-    return {"torch": torch_backend.attend, "dispatch": dispatch.attend}[request.param]
+
+@pytest.fixture(params=["torch", "fastest"])
+def attend(request, monkeypatch):
+    """`fastest` is Numba on a CPU and Triton on a GPU, where they are installed."""
+    monkeypatch.setenv("KVCOMPAT_KERNELS", "torch" if request.param == "torch" else "")
+    return dispatch.attend
 
 
 @pytest.fixture
@@ -156,3 +162,19 @@ def test_any_mask(shape, tokens, value_width, target):
         expected = sdpa(query.float(), keys.float(), values.float(), mask, scale=0.3, enable_gqa=True).transpose(1, 2)
         output = dispatch.attend_masked(query, keys, values, mask, 0.3)
         torch.testing.assert_close(output, expected.to(target.dtype), atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("options", "most"),
+    [({}, 4), ({"starts": (900, 0, 20, 500)}, 4), ({"window": 9}, 4), ({"spans": (30,) * 12, "starts": (0, 0)}, 12)],
+    ids=str,
+)
+def test_a_decoding_step_makes_few_python_calls(attend, options, most):
+    call, package, calls = plain_call(1, 1000, width=64, **options), str(Path(dispatch.__file__).parents[1]), []
+    attend(*call)
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_filename))
+    try:
+        attend(*call)
+    finally:
+        sys.setprofile(None)
+    assert 0 < sum(name.startswith(package) for name in calls) <= most

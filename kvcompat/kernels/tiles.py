@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kvcompat.kernels.fused import CALL_COST, FEW_TOKENS
+from kvcompat.kernels.layout import tail_floors
 from kvcompat.storage.batch import Batch
 from kvcompat.storage.span import SegmentedKV, Span
 from kvcompat.storage.tensors import for_rows
@@ -60,12 +61,7 @@ class Planner:
         self.first_query = self.batch.length - self.tokens
         self.tail_start = self.batch.length - self.kv.keys.shape[2]
         self.shift = self.kv.shift or (0,) * self.rows
-        covered = self.kv.spans[-1].stop if self.kv.shift else 0
-        self.floors = [
-            max(start, covered + shift, self.tail_start)
-            for start, shift in zip(self.batch.starts, self.shift, strict=True)
-        ]
-        """Each row's first column in the tail."""
+        self.floors = tail_floors(self.kv, self.batch)
 
     def tiles(self) -> list[Tile]:
         return [self._tile(rows, *block) for rows in self._row_groups() for block in self._blocks(rows)]

@@ -1,0 +1,1 @@
+"""The Numba backend. Importing `backend` needs Numba, and compiles the kernel or loads it from disk."""

@@ -36,6 +36,12 @@ def plain_call(tokens, past, starts=(0,), spans=(), heads=(4, 2), width=16, dtyp
     return Call(query, SegmentedKV(tuple(made), keys, values), batch, width**-0.5, **options)
 
 
+def packed(call, bits):
+    (span,) = call.kv.spans
+    slots = Packed.of(*span.slots.read(), list(span.lengths), QuantConfig(bits, bits, 32))
+    return call._replace(kv=call.kv._replace(spans=(replace(span, slots=slots),)))
+
+
 def random_call(seed, device="cpu", dtype=torch.float32, tokens=(1, 1, 1, 2, 5, 19), longest=90):
     draw, generator = random.Random(seed), torch.Generator().manual_seed(seed)
 
@@ -67,7 +73,7 @@ def random_call(seed, device="cpu", dtype=torch.float32, tokens=(1, 1, 1, 2, 5, 
             config = QuantConfig(
                 draw.choice(BITS), draw.choice(BITS), draw.choice((5, 16, 32, 64)), draw.choice((0, 2))
             )
-            slots = Packed.of(slots.keys, slots.values, [length for length in lengths if length], config)
+            slots = Packed.of(slots.keys, slots.values, lengths, config)
             for side in ("key", "value"):
                 names = (f"{side}_zero", f"{side}_scale") if sometimes(0.3) else ()
                 slots = replace(slots, **{name: getattr(slots, name).float() for name in names})

@@ -10,12 +10,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from kernel_cases import check, plain_call, random_call
+from kernel_cases import check, packed, plain_call, random_call
 from torch.profiler import profile
 
 from kvcompat.kernels import dispatch, reference
 from kvcompat.kernels.proof import Backend
-from kvcompat.storage.codec import Packed, QuantConfig
 from kvcompat.storage.span import Span
 
 backend = pytest.importorskip("kvcompat.kernels.cpu.backend", exc_type=ImportError)
@@ -35,12 +34,6 @@ def fresh(monkeypatch):
     before = torch.get_num_threads()
     yield
     torch.set_num_threads(before)
-
-
-def packed(call, bits):
-    (span,) = call.kv.spans
-    slots = Packed.of(*span.slots.read(), list(span.lengths), QuantConfig(bits, bits, 32))
-    return call._replace(kv=call.kv._replace(spans=(replace(span, slots=slots),)))
 
 
 @pytest.mark.parametrize("threads", [1, 3])

@@ -12,7 +12,10 @@ from kvcompat.storage.batch import Batch
 from kvcompat.storage.span import SegmentedKV
 from kvcompat.torch_private import is_traced
 
-BACKENDS = {"cpu": Backend("Numba", "kvcompat.kernels.cpu.backend", in_float32=True)}
+BACKENDS = {
+    "cpu": Backend("Numba", "kvcompat.kernels.cpu.backend", in_float32=True),
+    "cuda": Backend("Triton", "kvcompat.kernels.gpu.backend", in_float32=False),
+}
 """The compiled kernel for each kind of device."""
 
 

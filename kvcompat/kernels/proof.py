@@ -74,15 +74,12 @@ class Backend:
         defined = (columns >= torch.tensor(layout.tail_floors(kv, batch))[:, None]).to(query.device)
         if batch.non_pad_mask is not None:
             defined &= batch.non_pad_mask[:, -query.shape[2] :].to(query.device)
-        if self.in_float32:
-            spans = (
-                replace(span, slots=replace(span.slots, dtype=torch.float32))
-                if isinstance(span.slots, Packed)
-                else span
-                for span in kv.spans
-            )
-            query, kv = query.float(), kv._replace(spans=tuple(spans))
-        plain = torch_backend.attend(query, kv, batch, scale, window, softcap, sinks)
+        query = query.float() if self.in_float32 else query
+        spans = tuple(
+            replace(span, slots=replace(span.slots, dtype=query.dtype)) if isinstance(span.slots, Packed) else span
+            for span in kv.spans
+        )
+        plain = torch_backend.attend(query, kv._replace(spans=spans), batch, scale, window, softcap, sinks)
         found, expected = output[defined].float(), plain[defined].float()
         if not expected.numel() or not expected.isfinite().all():  # the inputs prove nothing
             return output

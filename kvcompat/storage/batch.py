@@ -19,6 +19,8 @@ class Batch:
     """(rows, length) booleans, only if a row has padding after its first token."""
     fast: bool = False
     """Whether the step may use the Triton kernel."""
+    spare: int = 0
+    """For a step that is captured: by how much the length in `bounds` may grow. Every tail has room for that."""
     plans: dict[object, object] = field(default_factory=dict, init=False, repr=False)
     """Where a kernel keeps what it has worked out about this step, for the next layer."""
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from kvcompat.kernels import layout
 from kvcompat.kernels.cpu import kernel, simd
 from kvcompat.kernels.cpu.records import CALL, SEGMENT
+from kvcompat.kernels.layout import Arguments
 from kvcompat.storage.batch import Batch
 from kvcompat.storage.codec import Packed
 from kvcompat.storage.span import SegmentedKV, Span
@@ -50,7 +51,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class CallPlan(NamedTuple):
-    shape_class: tuple[object, ...]
+    output_shape: tuple[int, int, int, int]
     call: bytes
     tail: bytes
     non_pad_mask: Tensor | None
@@ -58,11 +59,8 @@ class CallPlan(NamedTuple):
 
 
 class SpanPlan(NamedTuple):
-    shape_class: tuple[object, ...]
     record: bytes
     tensors: list[Tensor | None]
-    heads: tuple[int, int, int]
-    owners: int
     head_table: "array[int]"
 
 
@@ -75,37 +73,19 @@ def attend(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> tuple[Tensor, object] | None:
-    """The output and the call's shape class, or None if the call is better left to torch."""
-    spans, keys, values, shift = kv
-    rows, heads, tokens, width = shape = query.shape
-    _, kv_heads, _, value_width = value_shape = values.shape
-    key = (
-        *(shape, query.stride(), query.dtype, keys.shape, keys.stride(), keys.dtype, keys.is_cpu),
-        *(value_shape, values.stride(), values.dtype, values.is_cpu, scale, window, softcap),
-        shift and (shift, spans[-1].stop),
-        sinks is not None and (sinks.shape, sinks.stride(), sinks.dtype, sinks.is_cpu),
-    )
-    plan: CallPlan | None = batch.plans.get(key, False)  # type: ignore[assignment]
-    if plan is False:  # type: ignore[comparison-overlap]
-        plan = batch.plans[key] = _plan_call(query, kv, batch, scale, window, softcap, sinks)
-    if plan is None:
+    """The output and the call's shape class, or None if the call is left to torch."""
+    plans = layout.planned(_plan_call, _plan_span, (query, kv, batch, scale, window, softcap, sinks))
+    if plans is None:
         return None
-
-    shape_class, records = plan.shape_class, b""
+    shape_class, plan, spans = plans
+    records = b""
     for span in spans:
-        own: SpanPlan | None = span.plans.get(SpanPlan, False)  # type: ignore[assignment]
-        if own is False:  # type: ignore[comparison-overlap]
-            own = span.plans[SpanPlan] = _plan_span(span)
-        if own is None or own.heads != (kv_heads, width, value_width) or rows % own.owners:
-            return None
         addresses = []  # not planned, because sending a tensor to another process moves it
-        for tensor in own.tensors:
+        for tensor in span.tensors:
             addresses.append(0 if tensor is None else tensor.data_ptr())
-        records += _pack_segment(*addresses) + own.record
-        if own.shape_class not in shape_class:
-            shape_class += (own.shape_class,)
+        records += _pack_segment(*addresses) + span.record
 
-    output = query.new_empty((rows, tokens, heads, value_width))
+    output = query.new_empty(plan.output_shape)
     call = _pack_call(
         query.data_ptr(),
         output.data_ptr(),
@@ -114,25 +94,17 @@ def attend(
         torch.get_num_threads() if _has_threads else 1,
         len(spans),
     )
-    tail = _pack_segment(keys.data_ptr(), values.data_ptr(), 0, 0, 0, 0, 0, 0)
+    tail = _pack_segment(kv.keys.data_ptr(), kv.values.data_ptr(), 0, 0, 0, 0, 0, 0)
     if not _run(b"".join((call, plan.call, tail, plan.tail, records))):
         raise MemoryError("no memory for the attention kernel's partial results")
     return output, shape_class
 
 
-def _plan_call(
-    query: Tensor,
-    kv: SegmentedKV,
-    batch: Batch,
-    scale: float,
-    window: int | None,
-    softcap: float | None,
-    sinks: Tensor | None,
-) -> CallPlan | None:
-    shape_class = layout.call_class(query, kv, batch, window, softcap, sinks)
+def _plan_call(arguments: Arguments) -> CallPlan | None:
+    query, kv, batch, scale, window, softcap, sinks = arguments
     rows, heads, tokens, width = query.shape
     _, kv_heads, slots, value_width = kv.values.shape
-    if shape_class is None or (not _parallel and torch.get_num_threads() > 2):  # torch would use them all
+    if not _parallel and torch.get_num_threads() > 2:  # torch would use them all
         return None
     per_row = zip(batch.starts, kv.shift or (0,) * rows, layout.tail_floors(kv, batch), strict=True)
     row_table = array("q", chain.from_iterable(per_row))
@@ -158,28 +130,21 @@ def _plan_call(
     )
     tail = SEGMENT.pack(owners=rows, start=batch.length - slots, slots=slots, **_describe(kv.keys, kv.values))
     non_pad_mask = None if batch.non_pad_mask is None else batch.non_pad_mask.to("cpu", torch.bool).contiguous()
-    return CallPlan(shape_class, call, tail, non_pad_mask, row_table)
+    return CallPlan((rows, tokens, heads, value_width), call, tail, non_pad_mask, row_table)
 
 
-def _plan_span(span: Span) -> SpanPlan | None:
-    slots, tensors = span.slots, layout.span_tensors(span)
-    shape_class = layout.span_class(span, tensors)
-    if shape_class is None or not slots.keys.is_cpu:
-        return None
-    head_table, fields = array("q", chain(*zip(span.starts, span.lengths, strict=True))), _describe(*tensors[:2])  # type: ignore[arg-type]
+def _plan_span(span: Span, tensors: list[Tensor | None]) -> SpanPlan:
+    slots, head_table = span.slots, array("q", chain(*zip(span.starts, span.lengths, strict=True)))
+    fields = _describe(slots.keys, slots.values) | layout.packing(span)
     if isinstance(slots, Packed):
         fields |= {"key_kind": KINDS[slots.key_scale.dtype], "value_kind": KINDS[slots.value_scale.dtype]}
-        fields |= {"key_bits": slots.key_bits, "value_bits": slots.value_bits}
-        fields |= {"key_groups": len(slots.key_scale), "value_groups": slots.value_scale.shape[1]}
     record = SEGMENT.pack(owners=span.rows, start=span.start, head_table=head_table.buffer_info()[0], **fields)
-    return SpanPlan(shape_class, record, tensors, span.heads, span.rows, head_table)
+    return SpanPlan(record, tensors, head_table)
 
 
 def _describe(keys: Tensor, values: Tensor) -> dict[str, int]:
-    """The dtypes and strides of a tail's tensors, or of a span's, which have only the last two axes."""
-    fields = {}
-    for side, tensor in (("key", keys), ("value", values)):
-        fields[f"{side}_kind"] = KINDS.get(tensor.dtype, 0)
-        for axis, stride in zip(("slot", "head", "row"), tensor.stride()[-2::-1], strict=False):
-            fields[f"{side}_{axis}"] = stride * tensor.element_size()
+    """The dtypes, and the strides in bytes."""
+    fields = {"key_kind": KINDS.get(keys.dtype, 0), "value_kind": KINDS.get(values.dtype, 0)}
+    for name, stride in layout.strides(keys, values).items():
+        fields[name] = stride * (keys if name.startswith("key") else values).element_size()
     return fields

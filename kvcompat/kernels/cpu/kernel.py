@@ -437,7 +437,8 @@ def run_call(address):
 def entry_points():
     """`run_call` and `run_shares` as C functions, from Numba's cache on disk if they are there."""
     # The cache watches only this file. It tells closures apart, so this one holds a checksum of the others.
-    checksum = zlib.crc32("".join(map(inspect.getsource, (products, records, simd))).encode()) + 1
+    sources = inspect.getsource(products) + inspect.getsource(simd)
+    checksum = zlib.crc32(f"{sources}{records.CALL}{records.SEGMENT}".encode()) + 1
 
     def attend(address):
         return checksum * run_call(address)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvcompat.kernels.layout import SPAN_TENSORS
+
 
 class Record(NamedTuple):
     changing: tuple[str, ...]
@@ -36,7 +38,7 @@ CALL = Record(
     floats=("scale", "softcap"),
 )
 SEGMENT = Record(
-    ("keys", "values", "columns", "key_zero", "key_scale", "group_starts", "value_zero", "value_scale"),
+    SPAN_TENSORS,
     (
         *("owners", "start", "slots"),
         "head_table",  # the address of two int64 for each head: its first slot, and its length. Zero for the tail

@@ -1,0 +1,1 @@
+"""The Triton backend. Importing its modules needs Triton."""

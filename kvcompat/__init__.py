@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from kvcompat.compression.evidence import Evidence as Evidence
     from kvcompat.downstream.installer import install as install
     from kvcompat.downstream.installer import uninstall as uninstall
+    from kvcompat.downstream.pinning import pin as pin
     from kvcompat.storage.journal import checkpoint as checkpoint
     from kvcompat.verification.verifier import verify as verify
 
@@ -52,6 +53,7 @@ _HOMES = {
     "detach": "attention.attachment",
     "install": "downstream.installer",
     "load": "caches.files",
+    "pin": "downstream.pinning",
     "uninstall": "downstream.installer",
     "verify": "verification.verifier",
 }

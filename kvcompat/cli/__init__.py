@@ -12,7 +12,9 @@ COMMANDS = {
     "bench": "time the caches against transformers' own, or measure what compression costs in recall",
     "scan": "list the code that breaks on newer transformers",
     "fix": "rewrite code so that it runs on every release",
-    "run": "run a script or module with the old transformers API restored",
+    "run": "run a script or module with the old transformers API restored, or on another release",
+    "compare": "check that a script gives the same results on its old release and on the installed one",
+    "releases": "list, fetch and remove other releases of transformers",
 }
 
 
@@ -29,7 +31,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(import_module(f"kvcompat.cli.{args.command}").run(args))
     except CacheError as error:
-        if args.command == "run":  # the error belongs to the user's script, which keeps its traceback
-            raise
         print(f"kvcompat {args.command}: {error}", file=sys.stderr)
         return 2

@@ -1,48 +1,53 @@
-"""`kvcompat run`: start Python with the shims, in that process and in those that it starts."""
+"""`kvcompat run`: start Python with the shims or on another release, in that process and in those that it starts."""
 
 import argparse
 import os
-import re
 import subprocess
 import sys
-from pathlib import Path
+import time
+from collections.abc import Sequence
 
-_STARTUP = Path(__file__).resolve().parents[1] / "downstream" / "shims" / "startup"
-_USAGE = "kvcompat run [PYTHON_OPTION ...] (SCRIPT | -m MODULE | -c CODE) [ARG ...]"
+from kvcompat.cli import launching
+from kvcompat.downstream.releases.launch import environment
+from kvcompat.downstream.releases.versions import Wanted
+from kvcompat.errors import CacheError
+from kvcompat.tables import table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = _USAGE
-    parser.add_argument("python", nargs=argparse.REMAINDER, metavar="...", help="the arguments of `python`, unchanged")
-    parser.prefix_chars = "\0"  # every option belongs to Python or to the script
-    parser.set_defaults(parser=parser)
-
-
-def _disabling_option(arguments: list[str]) -> str | None:
-    """An option of the interpreter that keeps it from running the start-up file."""
-    remaining = iter(arguments)
-    for argument in remaining:
-        if not argument.startswith("-") or argument in ("-", "--"):
-            break
-        if re.match(r"-[^-cmWX]*[EIS]", argument):
-            return argument
-        if re.match(r"-[^-WX]*[cm]", argument):
-            break
-        if re.fullmatch(r"-[^-WX]*[WX]", argument):
-            next(remaining, None)
-    return None
+    launching.leading_options(parser, "[--release RELEASE[,RELEASE ...]] [--with NAME==VERSION]").add_argument(
+        "--release",
+        help="run on this release of transformers, without the shims: 4.37.2, 4.37, latest, or pinned for the "
+        "repository's own requirement. With several, run on each and print a table",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.python[:1] in (["-h"], ["--help"]):
-        args.parser.print_help()
-        return 0
-    if not args.python:
-        args.parser.error("name a script, or a module after -m")
-    if option := _disabling_option(args.python):
-        args.parser.error(f"{option} makes Python skip the shims; drop it, or call kvcompat.install() in the script")
-    path = os.pathsep.join(filter(None, (str(_STARTUP), os.environ.get("PYTHONPATH"))))
-    command, environment = [sys.executable, *args.python], {**os.environ, "PYTHONPATH": path}
+    args = launching.parse(args)
+    if args.release is None:
+        if args.companions:
+            raise CacheError("--with needs --release")
+        return _become(args.python, environment())
+    wanted = [launching.wanted_release(name.strip(), args.python) for name in args.release.split(",")]
+    if len(wanted) == 1:
+        return _become(args.python, launching.prepared(wanted[0], args.companions)[1])
+    return _matrix(args.python, wanted, args.companions)
+
+
+def _become(python: Sequence[str], variables: dict[str, str]) -> int:
+    command = [sys.executable, *python]
     if os.name == "posix":  # the script becomes this process, so signals and the exit status need no relay
-        os.execve(sys.executable, command, environment)
-    return subprocess.call(command, env=environment)
+        os.execve(sys.executable, command, variables)
+    return subprocess.call(command, env=variables)
+
+
+def _matrix(python: Sequence[str], wanted: Sequence[Wanted], companions: Sequence[Wanted]) -> int:
+    rows = []
+    for version, variables in dict(launching.prepared(each, companions) for each in wanted).items():
+        print(f"kvcompat: running on transformers {version}", file=sys.stderr, flush=True)
+        start = time.monotonic()
+        status = launching.call(python, variables)
+        result = f"failed with status {status}" if status else "passed"
+        rows.append({"transformers": version, "result": result, "seconds": f"{time.monotonic() - start:.1f}"})
+    print(f"\n{table(rows)}")
+    return int(any(row["result"] != "passed" for row in rows))

@@ -7,7 +7,7 @@ from transformers import cache_utils
 from kvcompat.adapters import upstream
 from kvcompat.caches.base import Cache
 from kvcompat.downstream import eras
-from kvcompat.downstream.functions import Traits, defined_by_foreign_class, is_foreign_class, traits
+from kvcompat.downstream.functions import Traits, defined_by_third_party, is_third_party_class, traits
 from kvcompat.downstream.old_static import HybridCache, StaticCache, become, without_windows
 from kvcompat.errors import CacheError
 
@@ -17,7 +17,7 @@ _STATIC = ("static", "sliding_window", "hybrid", "hybrid_chunked")
 def static_class(model: Any) -> Any:
     """The fixed-size cache that the model builds its own masks for; None if the release's own will do."""
     mask = traits(getattr(model.base_model, "_update_causal_mask", None))
-    if not (upstream.ASKS_MASK_SIZES and mask.foreign):
+    if not (upstream.ASKS_MASK_SIZES and mask.is_third_party):
         return None
     settings = getattr(model, "generation_config", None)
     hybrid = "HybridCache" in mask.names or getattr(settings, "cache_implementation", None) == "hybrid"
@@ -26,7 +26,7 @@ def static_class(model: Any) -> Any:
 
 def expects_static_cache(model: Any, config: Any) -> bool:
     asked, cls = config.cache_implementation in _STATIC, static_class(model)
-    if asked and defined_by_foreign_class(type(model), "_setup_cache"):
+    if asked and defined_by_third_party(type(model), "_setup_cache"):
         raise CacheError(
             f"{type(model).__name__} keeps a static cache inside its layers, which `generate` no longer sets up; "
             "drop cache_implementation"
@@ -42,14 +42,14 @@ def expects_cache(model: Any, config: Any, own_preparation: Traits | None) -> bo
         return False
     if own_preparation is None:
         return True
-    reorders_tuples = defined_by_foreign_class(type(model), "_reorder_cache")
+    reorders_tuples = defined_by_third_party(type(model), "_reorder_cache")
     makes_its_own = any(name.endswith("Cache") and not hasattr(cache_utils, name) for name in own_preparation.names)
     return "cache_position" in own_preparation.parameters and not (reorders_tuples or makes_its_own)
 
 
 def slides_by_itself(model: Any) -> bool:
     """Old attention applies its sliding window itself, and builds masks for all the tokens seen."""
-    return traits(model.forward).foreign and not getattr(getattr(model, "config", None), "layer_types", None)
+    return traits(model.forward).is_third_party and not getattr(getattr(model, "config", None), "layer_types", None)
 
 
 def fit(cache: Any, model: Any) -> None:
@@ -60,7 +60,7 @@ def fit(cache: Any, model: Any) -> None:
         keep_every_token(cache)
         return
     cls = static_class(model)
-    if cls and not (isinstance(cache, cls) or is_foreign_class(type(cache)) or cache.get_seq_length()):
+    if cls and not (isinstance(cache, cls) or is_third_party_class(type(cache)) or cache.get_seq_length()):
         length = vars(cache).get("_asked_length") or cache.max_cache_len
         become(cache, cls, model.config, max_cache_len=length, offloading=vars(cache).get("offloading"))
 

@@ -7,7 +7,7 @@ from types import CodeType, FrameType
 
 import torch
 
-from kvcompat.downstream.functions import is_foreign_module
+from kvcompat.downstream.functions import is_third_party_module
 
 _PLUMBING = (
     "accelerate.hooks",
@@ -29,9 +29,9 @@ def calling_frame() -> FrameType | None:
     return frame
 
 
-def foreign_caller() -> FrameType | None:
+def third_party_caller() -> FrameType | None:
     frame = calling_frame()
-    return frame if frame is not None and is_foreign_module(_module(frame)) else None
+    return frame if frame is not None and is_third_party_module(_module(frame)) else None
 
 
 def _module(frame: FrameType) -> str:

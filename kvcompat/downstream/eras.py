@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from transformers import PretrainedConfig, PreTrainedModel
 
-from kvcompat.downstream.functions import Traits, defined_by_foreign_class, enclosed, is_foreign_class, traits
+from kvcompat.downstream.functions import Traits, defined_by_third_party, enclosed, is_third_party_class, traits
 
 _CACHE_OBJECT_SIGNS = {"Cache", "DynamicCache", "from_legacy_cache", "get_seq_length", "get_usable_length"}
 _PREPARE = "prepare_inputs_for_generation"
@@ -18,14 +18,14 @@ def is_old_config(cls: type) -> bool:
     """Whether a config class stands directly on `PretrainedConfig` and sets its fields as before 5.0."""
     init = traits(vars(cls).get("__init__"))
     modern = "rope_parameters" in {*init.parameters, *init.names}
-    return PretrainedConfig in cls.__bases__ and is_foreign_class(cls) and init.foreign and not modern
+    return PretrainedConfig in cls.__bases__ and is_third_party_class(cls) and init.is_third_party and not modern
 
 
 def is_old_model(cls: Any) -> bool:
     """Whether a model class has code of its own that shows no sign of being written for 5.0 or later."""
-    if not defined_by_foreign_class(cls, "forward") or "cache" in traits(cls.forward).parameters:
+    if not defined_by_third_party(cls, "forward") or "cache" in traits(cls.forward).parameters:
         return False
-    for base in filter(is_foreign_class, cls.__mro__):
+    for base in filter(is_third_party_class, cls.__mro__):
         imported = getattr(getattr(sys.modules.get(base.__module__), "init", None), "__name__", None)
         if isinstance(vars(base).get("_tied_weights_keys"), dict) or imported == "transformers.initialization":
             return False
@@ -44,7 +44,9 @@ def uses_cache_objects(model: Any) -> bool:
     """False for a model that knows its cache as tuples of tensors only."""
     if model not in _uses_cache_objects:
         forwards = (traits(module.forward) for module in model.modules())
-        shipped = [base for base in type(model).__mro__ if not is_foreign_class(base) and base is not PreTrainedModel]
+        shipped = [
+            base for base in type(model).__mro__ if not is_third_party_class(base) and base is not PreTrainedModel
+        ]
         inherited = (traits(vars(base).get("forward")) for base in shipped)
         _uses_cache_objects[model] = any(
             forward.names & _CACHE_OBJECT_SIGNS or {"update", "layer_idx"} <= forward.names
@@ -57,7 +59,7 @@ def own_input_preparation(model: Any) -> Traits | None:
     """The old function that picks each step's tokens and positions, or None if transformers does that."""
     for function in _preparers(model):
         found = traits(function)
-        if not found.foreign or {"next_sequence_length", "cache"} & set(found.parameters):
+        if not found.is_third_party or {"next_sequence_length", "cache"} & set(found.parameters):
             return None
         called = (*found.names, *(getattr(inner, "__name__", "") for inner in enclosed(function)))
         if not any(_PREPARE in name for name in called):
@@ -71,7 +73,7 @@ def _preparers(model: Any) -> Iterator[Any]:
     for owner in (model, *type(model).__mro__):
         if _PREPARE in vars(owner):
             function = vars(owner)[_PREPARE]
-            if owner is model and not traits(function).foreign:
+            if owner is model and not traits(function).is_third_party:
                 continue
             yield function
             if owner is not model and inner and "super" not in traits(function).names:

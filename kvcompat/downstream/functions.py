@@ -1,7 +1,7 @@
 """What a function says about the release that it was written for.
 
 Old code carries no version number. It is recognised by where it is defined, the parameters that it takes and the
-names that it uses. "Foreign" means defined outside transformers and the libraries that merely wrap its functions.
+names that it uses. "Third-party" means defined outside transformers and the libraries that merely wrap its functions.
 """
 
 import dis
@@ -20,21 +20,21 @@ _LIBRARIES = frozenset(
 CACHE_NAMES = ("past_key_value", "past_key_values", "layer_past", "cache", "cache_params")
 
 
-def is_foreign_module(name: str) -> bool:
+def is_third_party_module(name: str) -> bool:
     return name.partition(".")[0] not in _LIBRARIES
 
 
-def is_foreign_class(cls: type) -> bool:
-    return is_foreign_module(cls.__module__)
+def is_third_party_class(cls: type) -> bool:
+    return is_third_party_module(cls.__module__)
 
 
-def defined_by_foreign_class(cls: type, name: str) -> bool:
-    return any(name in vars(base) for base in cls.__mro__ if is_foreign_class(base))
+def defined_by_third_party(cls: type, name: str) -> bool:
+    return any(name in vars(base) for base in cls.__mro__ if is_third_party_class(base))
 
 
 @dataclass(frozen=True)
 class Traits:
-    foreign: bool = False
+    is_third_party: bool = False
     parameters: tuple[str, ...] = ()
     takes_any_keyword: bool = True
     names: frozenset[str] = frozenset()  # the globals, attributes and keywords in the body
@@ -72,11 +72,11 @@ def enclosed(target: Any) -> list[Any]:
 
 
 def _innermost(target: Any) -> FunctionType | None:
-    """Look through methods, partials and the libraries' decorators, but not through a foreign wrapper."""
+    """Look through methods, partials and the libraries' decorators, but not through a third-party wrapper."""
     while True:
         if isinstance(target, MethodType | staticmethod | classmethod):
             target = target.__func__
-        elif isinstance(target, FunctionType) and _is_foreign(target):
+        elif isinstance(target, FunctionType) and _is_third_party(target):
             return target
         elif hasattr(target, "__wrapped__"):
             target = target.__wrapped__
@@ -86,8 +86,8 @@ def _innermost(target: Any) -> FunctionType | None:
             return target if isinstance(target, FunctionType) else None
 
 
-def _is_foreign(function: FunctionType) -> bool:
-    return is_foreign_module(function.__globals__.get("__name__", ""))
+def _is_third_party(function: FunctionType) -> bool:
+    return is_third_party_module(function.__globals__.get("__name__", ""))
 
 
 def _read(function: FunctionType) -> Traits:
@@ -101,7 +101,7 @@ def _read(function: FunctionType) -> Traits:
         if inner is not None:
             parameters, any_keyword = inner.parameters, inner.takes_any_keyword
             names, indexed = names | inner.names, inner.indexed
-    return Traits(_is_foreign(function), parameters, any_keyword, names, indexed)
+    return Traits(_is_third_party(function), parameters, any_keyword, names, indexed)
 
 
 def _names(code: CodeType) -> frozenset[str]:

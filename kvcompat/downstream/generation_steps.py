@@ -9,7 +9,7 @@ from transformers import cache_utils
 from kvcompat.adapters.models import generate_keyword
 from kvcompat.downstream import cache_choice as choice
 from kvcompat.downstream import eras
-from kvcompat.downstream.functions import defined_by_foreign_class, traits
+from kvcompat.downstream.functions import defined_by_third_party, traits
 from kvcompat.downstream.tuples import (
     Carrier,
     carried,
@@ -57,7 +57,7 @@ class OldSteps:
         self.prepare_inputs_for_generation = update_wrapper(partial(self._prepare), model.prepare_inputs_for_generation)
 
     def _validate_model_kwargs(self, model_kwargs: Kwargs) -> None:
-        if self.name in traits(self.model.forward).parameters or not traits(self.model.forward).foreign:
+        if self.name in traits(self.model.forward).parameters or not traits(self.model.forward).is_third_party:
             model_kwargs.pop(self.key, None)
         self.model._validate_model_kwargs(_renamed(model_kwargs, self.key, self.name))
 
@@ -81,7 +81,7 @@ class OldSteps:
 
     def _valid_auto_compile_criteria(self, *args: Any) -> bool:
         """Old forwards were not written to be compiled."""
-        return not traits(self.model.forward).foreign and bool(self.model._valid_auto_compile_criteria(*args))
+        return not traits(self.model.forward).is_third_party and bool(self.model._valid_auto_compile_criteria(*args))
 
     def _prepare_position_ids_for_generation(self, *args: Any, **kwargs: Any) -> Any:
         """Old code takes `position_ids` for the user's, and does not cut them to the step's tokens."""
@@ -101,7 +101,7 @@ class OldSteps:
         prepare, given = self.model._prepare_cache_for_generation, model_kwargs.get(self.key)
         expects_one = self.name == "past_key_values" and choice.expects_cache(self.model, config, self.own_preparation)
         choice.fit(given, self.model)
-        if traits(prepare).foreign:
+        if traits(prepare).is_third_party:
             if "device" in traits(prepare).parameters:
                 args, kwargs = (None, rows, length, self.model.device), {}
             model_kwargs.update({self.name: model_kwargs.pop(self.key)} if self.key in model_kwargs else {})
@@ -124,7 +124,7 @@ class OldSteps:
     def _get_initial_cache_position(self, *args: Any, **kwargs: Any) -> Any:
         """Up to 4.51 it took the tokens, and not their number."""
         first = self.model._get_initial_cache_position
-        if len(args) != 3 or not traits(first).foreign or len(traits(first).parameters) != 2:
+        if len(args) != 3 or not traits(first).is_third_party or len(traits(first).parameters) != 2:
             return first(*args, **kwargs)
         length, device, model_kwargs = args
         model_kwargs.update(first(torch.zeros(1, length, dtype=torch.long, device=device), model_kwargs))
@@ -146,7 +146,7 @@ class OldSteps:
         if past is not None or self.name in traits(prepare).parameters:
             kwargs[self.name] = to_tuples(past) if as_tuples else past
         reached = (traits(prepare), traits(type(self.model).prepare_inputs_for_generation))
-        if all(not each.foreign or "cache" in each.parameters for each in reached):
+        if all(not each.is_third_party or "cache" in each.parameters for each in reached):
             kwargs = _renamed(kwargs, self.name, self.key)
         inputs = dict(_call_with_accepted(prepare, input_ids, **kwargs))
         if self.name not in inputs:
@@ -175,7 +175,7 @@ class OldSteps:
         return torch.arange(total - new, total, device=input_ids.device)
 
     def __call__(self, **inputs: Any) -> Any:
-        if not traits(self.model.forward).foreign:
+        if not traits(self.model.forward).is_third_party:
             inputs = _renamed(inputs, self.name, self.key)
         outputs = self.model(**inputs)
         past = outputs.get(self.name)
@@ -189,7 +189,7 @@ class OldSteps:
     def _update_model_kwargs_for_generation(self, outputs: Any, model_kwargs: Kwargs, **options: Any) -> Kwargs:
         update = self.model._update_model_kwargs_for_generation
         tracked: Any = model_kwargs.get("cache_position")
-        if traits(update).foreign:
+        if traits(update).is_third_party:
             old_kwargs = {"cache_position": self.cache_position, **_renamed(model_kwargs, self.key, self.name)}
             model_kwargs = _renamed(_call_with_accepted(update, outputs, old_kwargs, **options), self.name, self.key)
             if tracked is None:
@@ -199,7 +199,7 @@ class OldSteps:
         else:
             model_kwargs = update(outputs, model_kwargs, **options)
         past = returned_cache(outputs, self.name)
-        if past is not None and (model_kwargs.get(self.key) is None or not traits(update).foreign):
+        if past is not None and (model_kwargs.get(self.key) is None or not traits(update).is_third_party):
             model_kwargs[self.key] = past
         stale = past is None and isinstance(model_kwargs.get(self.key), Carrier)
         if model_kwargs.get(self.key) is None or stale:
@@ -209,7 +209,7 @@ class OldSteps:
         return model_kwargs
 
     def _reorder_cache(self, past: Any, beams: torch.Tensor) -> Any:
-        past, own = uncarried(past), defined_by_foreign_class(type(self.model), "_reorder_cache")
+        past, own = uncarried(past), defined_by_third_party(type(self.model), "_reorder_cache")
         if isinstance(past, cache_utils.Cache) or (not own and hasattr(past, "reorder_cache")):
             past.reorder_cache(beams)
             return past

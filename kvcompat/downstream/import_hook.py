@@ -24,6 +24,14 @@ class AfterImport:
         return spec
 
 
+def when_imported(name: str, visit: Callable[[ModuleType], None]) -> None:
+    """Visit a module: now if it is loaded, and otherwise once it has run."""
+    if name in sys.modules:
+        visit(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, AfterImport(name.__eq__, visit))
+
+
 class _VisitingLoader:
     def __init__(self, loader: Any, visit: Callable[[ModuleType], None]) -> None:
         self._loader, self._visit = loader, visit

@@ -9,8 +9,7 @@ import pytest
 from relics import uninstalled  # noqa: F401
 
 from kvcompat.adapters.release import within
-from kvcompat.downstream.installer import apply
-from kvcompat.downstream.shims import SHIMS
+from kvcompat.downstream.shims.registry import SHIMS, apply
 
 PROBES = vars(probes_of_caches) | vars(probes_of_models) | vars(probes_of_parts)
 NEEDED = [pytest.param(shim, id=shim.name) for shim in SHIMS if within(shim.since, shim.before)]

@@ -12,8 +12,7 @@ from scenarios import tokens
 
 import kvcompat
 from kvcompat.adapters.release import within
-from kvcompat.downstream import installer
-from kvcompat.downstream.shims import SHIMS, Shim
+from kvcompat.downstream.shims.registry import SHIMS, Shim, apply
 
 
 def state():
@@ -50,7 +49,7 @@ def test_a_failed_installation_changes_nothing():
         raise RuntimeError("broken")
 
     with pytest.raises(RuntimeError, match="broken"):
-        installer.apply([*SHIMS, Shim(broken)])
+        apply([*SHIMS, Shim(broken)])
     assert "__call__" not in vars(transformers.PreTrainedModel)
 
 

@@ -10,7 +10,7 @@ from test_run_command import ROOT, python
 
 import kvcompat
 from kvcompat.adapters.release import within
-from kvcompat.downstream.shims import SHIMS
+from kvcompat.downstream.shims.registry import SHIMS
 
 MANUAL = (ROOT / "docs" / "downstream.md").read_text(encoding="utf-8")
 SCRIPT, *SNIPPETS = re.findall(r"^```python\n(.*?)^```", MANUAL, re.MULTILINE | re.DOTALL)

@@ -5,7 +5,7 @@ from typing import Any
 from transformers import cache_utils
 
 import kvcompat
-from kvcompat.downstream.functions import is_foreign_class, traits
+from kvcompat.downstream.functions import is_third_party_class, traits
 from kvcompat.downstream.old_static import SlidingWindowCache, become
 from kvcompat.downstream.patches import Patches
 from kvcompat.downstream.removed import export, refusal
@@ -19,7 +19,7 @@ def subclasses(patches: Patches) -> None:
     ours = {getattr(cache_utils, name): getattr(kvcompat, name) for name in ("Cache", "DynamicCache")}
 
     def visit(cls: type) -> None:
-        if not is_foreign_class(cls) or not set(cls.__bases__) & set(ours):
+        if not is_third_party_class(cls) or not set(cls.__bases__) & set(ours):
             return
         methods = [traits(member) for member in vars(cls).values()]
         names = {name for method in methods for name in (*method.names, *method.parameters)}

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import cache_utils
 
-from kvcompat.downstream.callers import foreign_caller, values_unpacked
+from kvcompat.downstream.callers import third_party_caller, values_unpacked
 from kvcompat.downstream.patches import Patches
 from kvcompat.downstream.stock_lists import seen_tokens, set_seen_tokens, tensor_list
 from kvcompat.downstream.tuples import fill, to_cache, to_tuples
@@ -57,7 +57,7 @@ def lengths(patches: Patches) -> None:
         return None if length is None or length < 0 else int(length)
 
     def by_caller(original: Any, cache: Any, *args: Any, **kwargs: Any) -> Any:
-        if foreign_caller() is None or args or kwargs:
+        if third_party_caller() is None or args or kwargs:
             return original(cache, *args, **kwargs)
         if isinstance(getattr(cache, "self_attention_cache", cache), cache_utils.DynamicCache):
             return None
@@ -141,7 +141,7 @@ def _item(cache: Any, index: int | slice) -> Any:
 
 def _iterate(original: Any, cache: Any) -> Iterator[tuple[torch.Tensor, ...]]:
     for item in original(cache):
-        caller = foreign_caller()  # transformers needs the window that follows each pair
+        caller = third_party_caller()  # transformers needs the window that follows each pair
         if caller is None or values_unpacked(caller) == len(item) or len(item) not in (3, 6):
             yield item
         else:
@@ -152,7 +152,7 @@ def crop_to_length(patches: Patches) -> None:
     """A positive `crop` is the length to keep."""
 
     def crop(original: Any, cache: Any, *args: Any, **kwargs: Any) -> Any:
-        if foreign_caller() is None or "tokens_to_remove" in kwargs:
+        if third_party_caller() is None or "tokens_to_remove" in kwargs:
             return original(cache, *args, **kwargs)
         (length,) = *args, *kwargs.values()
         excess = -length if length < 0 else max(int(cache.get_seq_length()) - length, 0)

@@ -5,7 +5,7 @@ from typing import Any
 from transformers import GenerationConfig, PretrainedConfig
 
 from kvcompat.downstream import eras
-from kvcompat.downstream.callers import foreign_caller
+from kvcompat.downstream.callers import third_party_caller
 from kvcompat.downstream.patches import Patches
 
 _FIELDS: dict[str, Any] = {
@@ -94,7 +94,7 @@ def shipped_configs(patches: Patches) -> None:
     rotary |= {"partial_rotary_factor": "partial_rotary_factor", "rotary_pct": "partial_rotary_factor"}
 
     def missing(config: Any, name: str) -> Any:
-        if (name in _FIELDS or name in rotary) and foreign_caller() is not None:
+        if (name in _FIELDS or name in rotary) and third_party_caller() is not None:
             if name in _FIELDS:
                 return _FIELDS[name]
             if rotary[name] in (vars(config).get("rope_parameters") or {}):
@@ -103,7 +103,7 @@ def shipped_configs(patches: Patches) -> None:
 
     def scaling(config: Any) -> Any:
         rope = native.fget(config)
-        return rope if foreign_caller() is None else _old_scaling(rope)
+        return rope if third_party_caller() is None else _old_scaling(rope)
 
     patches.set(PretrainedConfig, "__getattr__", missing)
     patches.set(PretrainedConfig, "rope_scaling", property(scaling, native.fset))

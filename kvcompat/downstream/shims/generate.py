@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import GenerationMixin, PreTrainedModel
 
-from kvcompat.downstream.functions import defined_by_foreign_class, is_foreign_class, traits
+from kvcompat.downstream.functions import defined_by_third_party, is_third_party_class, traits
 from kvcompat.downstream.generation_steps import OldSteps
 from kvcompat.downstream.patches import Patches
 from kvcompat.downstream.tuples import uncarried
@@ -28,8 +28,8 @@ def generation_mixin(patches: Patches) -> None:
     """Models that generate inherit `GenerationMixin`, as they did through `PreTrainedModel`."""
 
     def visit(cls: type) -> None:
-        generates = any(defined_by_foreign_class(cls, name) for name in ("prepare_inputs_for_generation", "generate"))
-        if is_foreign_class(cls) and generates and not issubclass(cls, GenerationMixin):
+        generates = any(defined_by_third_party(cls, name) for name in ("prepare_inputs_for_generation", "generate"))
+        if is_third_party_class(cls) and generates and not issubclass(cls, GenerationMixin):
             patches.rebase(cls, *cls.__bases__, GenerationMixin)
 
     patches.each_subclass(PreTrainedModel, visit)
@@ -43,8 +43,8 @@ def old_protocol(patches: Patches) -> None:
 def _generate(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     cls: Any = type(model)
     functions = [traits(getattr(owner, name, None)) for name in ("forward", *_OVERRIDDEN) for owner in (model, cls)]
-    foreign = [function for function in functions if function.foreign]
-    if all("cache" in function.parameters for function in foreign) or "_old_steps" in vars(cls):
+    third_party = [function for function in functions if function.is_third_party]
+    if all("cache" in function.parameters for function in third_party) or "_old_steps" in vars(cls):
         return original(model, *args, **kwargs)
     _follow_config(model)
     # `generate` runs on a second object with the same attributes, so that threads can share the model.

@@ -10,7 +10,7 @@ from transformers import GenerationMixin
 
 from kvcompat.adapters.upstream import KEYWORD
 from kvcompat.downstream import eras
-from kvcompat.downstream.callers import calling_frame, foreign_caller, takes_second_item, values_unpacked
+from kvcompat.downstream.callers import calling_frame, takes_second_item, third_party_caller, values_unpacked
 from kvcompat.downstream.functions import traits
 from kvcompat.downstream.generation_steps import advance_positions
 from kvcompat.downstream.patches import Patches
@@ -57,7 +57,7 @@ def own_loops(patches: Patches) -> None:
 
 
 def _next_step(original: Any, model: Any, outputs: Any, model_kwargs: Any, *args: Any, **kwargs: Any) -> Any:
-    if foreign_caller() is None or "cache" in model_kwargs:
+    if third_party_caller() is None or "cache" in model_kwargs:
         return original(model, outputs, model_kwargs, *args, **kwargs)
     options = {name: kwargs[name] for name in ("is_encoder_decoder", "num_new_tokens") if name in kwargs}
     positions = model_kwargs.get("cache_position")
@@ -108,7 +108,7 @@ def _warpers(model: Any, generation_config: Any, device: Any = None) -> Any:
 
 
 def _processors(original: Any, model: Any, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
-    caller = foreign_caller()
+    caller = third_party_caller()
     warps_apart = caller is not None and "_get_logits_warper" in caller.f_code.co_names
     if warps_apart or (caller is not None and not hasattr(generation_config, "_eos_token_tensor")):
         if len(args) < 5:
@@ -128,7 +128,7 @@ def optional_positions(patches: Patches) -> None:
     """The inherited `prepare_inputs_for_generation` needs no `cache_position`."""
 
     def prepare(original: Any, model: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
-        if foreign_caller() is not None:
+        if third_party_caller() is not None:
             kwargs.update(zip(_OLD_ORDER, args, strict=False))
             args = ()
             if kwargs.get("cache_position") is None:
@@ -170,7 +170,7 @@ def _prepare(original: Any, model: Any, input_ids: Any, *args: Any, **kwargs: An
     if args and not isinstance(args[0], int | None):  # the cache was the second parameter
         kwargs.update(zip(_OLD_ORDER, args, strict=False))
         args = ()
-    if foreign_caller() is not None:
+    if third_party_caller() is not None:
         _derive_positions(model, kwargs)
         if not args and not {"next_sequence_length", "is_first_iteration"} & set(kwargs):
             seen, new = _step(model, input_ids, kwargs)  # `generate` now tells the method this, and old callers do not

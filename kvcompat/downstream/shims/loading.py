@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedModel, modeling_utils
 
 from kvcompat.downstream import eras
-from kvcompat.downstream.functions import is_foreign_class
+from kvcompat.downstream.functions import is_third_party_class
 from kvcompat.downstream.old_layers import no_init_weights
 from kvcompat.downstream.patches import Patches
 
@@ -25,7 +25,7 @@ def constructed_state(patches: Patches) -> None:
 def _real_device(original: Any, cls: Any, *args: Any, **kwargs: Any) -> list[Any]:
     """Weights that are allocated and never written take address space, and no memory."""
     contexts = original(cls, *args, **kwargs)
-    return [no_init_weights() if is_foreign_class(cls) and _is_meta(c) else c for c in contexts]
+    return [no_init_weights() if is_third_party_class(cls) and _is_meta(c) else c for c in contexts]
 
 
 def _is_meta(context: Any) -> bool:
@@ -38,7 +38,7 @@ def shared_parameters(patches: Patches) -> None:
 
     def load(original: Any, cls: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         places = defaultdict(list)
-        for holder, name, tensor in _tensors(model) if is_foreign_class(cls) else ():
+        for holder, name, tensor in _tensors(model) if is_third_party_class(cls) else ():
             places[tensor].append((holder, name))
         shared = {tensor: each for tensor, each in places.items() if len(each) > 1 and not tensor.is_meta}
         del places  # the weights that are about to be replaced
@@ -63,7 +63,7 @@ def _tensors(model: Any) -> Iterator[tuple[dict[str, Any], str, Any]]:
 def _keep_values(original: Any, model: Any, *args: Any, **kwargs: Any) -> None:
     before = list(_tensors(model))
     original(model, *args, **kwargs)
-    for holder, name, tensor in before if is_foreign_class(type(model)) else ():
+    for holder, name, tensor in before if is_third_party_class(type(model)) else ():
         if holder[name] is not tensor and not tensor.is_meta and holder[name].shape == tensor.shape:
             holder[name].data = tensor.data.to(holder[name].device)
             if not isinstance(tensor, torch.nn.Parameter) or getattr(tensor, "_is_hf_initialized", False):
@@ -76,10 +76,10 @@ def loaded_weights(patches: Patches) -> None:
 
 
 def _initialise_missing(original: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-    if not any(is_foreign_class(type(module)) for module in model.modules()):
+    if not any(is_third_party_class(type(module)) for module in model.modules()):
         original(model, *args, **kwargs)
         return
-    for module in filter(lambda module: is_foreign_class(type(module)), model.modules()):
+    for module in filter(lambda module: is_third_party_class(type(module)), model.modules()):
         if all(getattr(tensor, "_is_hf_initialized", False) for tensor in (*module.parameters(), *module.buffers())):
             module._is_hf_initialized = True
     with _loaded_weights_hidden(model):

@@ -8,9 +8,9 @@ from transformers import PretrainedConfig, modeling_attn_mask_utils, modeling_ut
 
 from kvcompat.adapters.release import within
 from kvcompat.adapters.upstream import KEYWORD
-from kvcompat.downstream.callers import foreign_caller
+from kvcompat.downstream.callers import third_party_caller
 from kvcompat.downstream.families import each_family
-from kvcompat.downstream.functions import is_foreign_class, traits
+from kvcompat.downstream.functions import is_third_party_class, traits
 from kvcompat.downstream.patches import Patches
 
 _NARROW = "sliding_window_counts_current_token"
@@ -62,14 +62,14 @@ def window_width(patches: Patches) -> None:
     def mask(original: Any, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 5:
             kwargs["sliding_window"], args = args[-1], args[:-1]
-        caller = foreign_caller() if (kwargs.get("sliding_window") or 0) > 1 else None
+        caller = third_party_caller() if (kwargs.get("sliding_window") or 0) > 1 else None
         if caller is not None and _has_narrow_window(getattr(caller.f_locals.get("self"), "config", None)):
             kwargs["sliding_window"] -= 1
         return original(*args, **kwargs)
 
     def fields(original: Any, config: Any) -> Any:
         """Saving overwrites the release, so the file gets a field that says the same."""
-        slides = is_foreign_class(type(config)) and getattr(config, "sliding_window", None)
+        slides = is_third_party_class(type(config)) and getattr(config, "sliding_window", None)
         return original(config) | ({_NARROW: True} if slides and _has_narrow_window(config) else {})
 
     for name in ("_prepare_4d_causal_attention_mask", "_prepare_4d_causal_attention_mask_for_sdpa"):

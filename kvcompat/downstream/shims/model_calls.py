@@ -21,7 +21,7 @@ def old_keywords(patches: Patches) -> None:
 
 
 def _rename(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_compiling() and (forward := traits(model.forward)).foreign:
+    if not torch.compiler.is_compiling() and (forward := traits(model.forward)).is_third_party:
         if "cache" in kwargs and forward.cache_name not in (None, "cache") and kwargs.get(forward.cache_name) is None:
             kwargs[forward.cache_name] = kwargs.pop("cache")
         kwargs = {key: value for key, value in kwargs.items() if key not in _ADDED or forward.takes(key)}
@@ -47,7 +47,7 @@ def tuples_for_new_models(patches: Patches) -> None:
 
 def _as_object(model: Any, past: Any) -> Any:
     """The cache object for tuples that the model cannot take as they are, or None."""
-    if type(past) not in (tuple, list) or not is_tuple_cache(past) or traits(model.forward).foreign:
+    if type(past) not in (tuple, list) or not is_tuple_cache(past) or traits(model.forward).is_third_party:
         return None
     if not getattr(model, "_supports_cache_class", True) or not eras.uses_cache_objects(model):
         return None
@@ -84,7 +84,7 @@ def _call_with_tuples(original: Any, model: Any, /, *args: Any, **kwargs: Any) -
     cache = kwargs.get("past_key_values")
     if torch.compiler.is_compiling() or not isinstance(cache, cache_utils.Cache):
         return original(model, *args, **kwargs)
-    if not traits(model.forward).foreign or eras.uses_cache_objects(model):
+    if not traits(model.forward).is_third_party or eras.uses_cache_objects(model):
         return original(model, *args, **kwargs)
     seen = int(cache.get_seq_length())
     outputs = original(model, *args, **{**kwargs, "past_key_values": to_tuples(cache), "use_cache": True})

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from kvcompat.downstream import eras
-from kvcompat.downstream.functions import is_foreign_class, traits
+from kvcompat.downstream.functions import is_third_party_class, traits
 from kvcompat.downstream.patches import Patches
 
 
@@ -48,7 +48,7 @@ def support_flags(patches: Patches) -> None:
 
     def visit(cls: Any) -> None:
         for old, new in (("_supports_sdpa", "_supports_sdpa"), ("_supports_flash_attn_2", "_supports_flash_attn")):
-            flag = vars(cls).get(old) if is_foreign_class(cls) else None
+            flag = vars(cls).get(old) if is_third_party_class(cls) else None
             if isinstance(flag, property):
                 patches.set(cls, old, property(partial(_ask, flag)))
             if flag and new not in vars(cls):
@@ -73,7 +73,7 @@ def own_resizing(patches: Patches) -> None:
 
     def visit(cls: type) -> None:
         own = traits(vars(cls).get("_resize_token_embeddings"))
-        if own.foreign and not own.takes("mean_resizing"):
+        if own.is_third_party and not own.takes("mean_resizing"):
             patches.wrap(cls, "_resize_token_embeddings", resize)
 
     patches.each_subclass(PreTrainedModel, visit)
@@ -95,7 +95,7 @@ def float32_modules(patches: Patches) -> None:
 
     def post_init(original: Any, model: Any) -> None:
         with closing(Patches()) as scope:
-            if is_foreign_class(type(model)):
+            if is_third_party_class(type(model)):
                 scope.set(model, "_keep_in_fp32_modules", None)
             original(model)
 

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel, cache_utils
 
 from kvcompat.downstream.cache_choice import keep_every_token
 from kvcompat.downstream.callers import assigned_name, calling_frame, values_unpacked
-from kvcompat.downstream.functions import CACHE_NAMES, Traits, is_foreign_class, traits
+from kvcompat.downstream.functions import CACHE_NAMES, Traits, is_third_party_class, traits
 from kvcompat.downstream.old_attention import causal_mask, sliding_window
 from kvcompat.downstream.patches import Patches
 from kvcompat.downstream.shims.shipped_parts import BACKENDS
@@ -46,7 +46,7 @@ def replaced_forwards(patches: Patches) -> None:
                 if not bridged & set(type(module).__mro__):
                     bridged.add(type(module))
                     patches.wrap(type(module), "__call__", partial(_call_part, is_layer))
-        if found and not traits(model.forward).foreign:
+        if found and not traits(model.forward).is_third_party:
             _prepare_model_call(model, args, kwargs)
         return original(model, *args, **kwargs)
 
@@ -70,7 +70,7 @@ def _parts(model: Any) -> Iterator[tuple[Any, bool]]:
 def _patched_backend_class(module: Any) -> type | None:
     """`LlamaSdpaAttention`, if old code has set its `forward` and this is a `LlamaAttention` that runs SDPA."""
     cls = type(module)
-    if is_foreign_class(cls) or not cls.__subclasses__():
+    if is_third_party_class(cls) or not cls.__subclasses__():
         return None
     suffix = BACKENDS.get(getattr(vars(module).get("config"), "_attn_implementation", ""))
     variant = suffix and vars(sys.modules[cls.__module__]).get(cls.__name__.replace("Attention", suffix))
@@ -78,7 +78,7 @@ def _patched_backend_class(module: Any) -> type | None:
 
 
 def _is_old(forward: Traits) -> bool:
-    return forward.foreign and forward.cache_name not in (None, "cache")
+    return forward.is_third_party and forward.cache_name not in (None, "cache")
 
 
 def _prepare_model_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import cache_utils
 
-from kvcompat.downstream.callers import foreign_caller, values_unpacked
+from kvcompat.downstream.callers import third_party_caller, values_unpacked
 from kvcompat.downstream.families import Family, each_family
 from kvcompat.downstream.functions import traits
 from kvcompat.downstream.old_attention import causal_mask, old_attribute, sliding_window
@@ -53,7 +53,7 @@ def module_names(patches: Patches) -> None:
     """A modelling module offers the helpers and docstrings that it used to hold."""
 
     def missing(module: Any, name: str) -> Any:
-        if foreign_caller() is not None and not name.startswith("__"):
+        if third_party_caller() is not None and not name.startswith("__"):
             if name.endswith(("_DOCSTRING", "_FOR_DOC")):
                 return ""
             if name == "logger":
@@ -95,7 +95,7 @@ def old_callers(patches: Patches) -> None:
 def _old_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
     """The arguments by name, if the call follows an old convention."""
     positions_second = len(args) > 1 and isinstance(args[1], tuple)
-    if not positions_second and foreign_caller() is not None:
+    if not positions_second and third_party_caller() is not None:
         named = dict(zip(_OLD_ORDER, args, strict=False)) | kwargs
         if named.get("position_embeddings") is None or "past_key_value" in named:
             return named
@@ -133,7 +133,7 @@ def _attend(original: Any, attention: Any, /, *args: Any, **kwargs: Any) -> Any:
     named = _old_call(args, kwargs)
     if named is None:
         return original(attention, *args, **kwargs)
-    count = values_unpacked(foreign_caller()) or (3 if named.get("position_embeddings") is None else 2)
+    count = values_unpacked(third_party_caller()) or (3 if named.get("position_embeddings") is None else 2)
     present = _translate(original, attention, named)
     return (*original(attention, **named)[:2], present())[:count]
 

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from kvcompat.downstream import eras
-from kvcompat.downstream.functions import defined_by_foreign_class, is_foreign_class, traits
+from kvcompat.downstream.functions import defined_by_third_party, is_third_party_class, traits
 from kvcompat.downstream.old_layers import no_init_weights
 from kvcompat.downstream.patches import Patches
 
@@ -42,7 +42,7 @@ def tied_weights(patches: Patches) -> None:
 
     def visit(cls: Any) -> None:
         own = traits(vars(cls).get("tie_weights"))
-        if own.foreign and not own.takes("missing_keys"):
+        if own.is_third_party and not own.takes("missing_keys"):
             patches.wrap(cls, "tie_weights", _tie_both_ways)
 
     patches.each_subclass(PreTrainedModel, visit)
@@ -71,7 +71,7 @@ def _pairs(original: Any, model: Any, all_submodels: bool = False) -> Any:
     """Tie as old releases did, and report what is shared as a result."""
     if all_submodels or not (eras.is_old_model(type(model)) or isinstance(model._tied_weights_keys, list)):
         return original(model, all_submodels)
-    if defined_by_foreign_class(type(model), "tie_weights") and "_tying" not in vars(model):
+    if defined_by_third_party(type(model), "tie_weights") and "_tying" not in vars(model):
         model._tying = True  # it may come back here through `super().tie_weights()`
         try:
             model.tie_weights()
@@ -110,7 +110,7 @@ def post_init(patches: Patches) -> None:
             if next(base for base in type(model).__mro__ if "__init__" in vars(base)) is cls:
                 catch_up(model)
 
-        if is_foreign_class(cls) and "__init__" in vars(cls) and "post_init" not in traits(cls.__init__).names:
+        if is_third_party_class(cls) and "__init__" in vars(cls) and "post_init" not in traits(cls.__init__).names:
             patches.wrap(cls, "__init__", init)
 
     patches.wrap(PreTrainedModel, "init_weights", init_weights)

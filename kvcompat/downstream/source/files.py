@@ -22,9 +22,13 @@ def is_manifest(path: Path) -> bool:
     return path.suffix.lower() in MANIFEST_SUFFIXES or path.name == "Pipfile"
 
 
-def _is_wanted(path: Path) -> bool:
+def lists_requirements(path: Path) -> bool:
     in_requirements = path.parent.name == "requirements" and path.suffix.lower() in (".txt", ".in")
-    return path.suffix.lower() in PYTHON_SUFFIXES or in_requirements or bool(MANIFEST.fullmatch(path.name.lower()))
+    return in_requirements or bool(MANIFEST.fullmatch(path.name.lower()))
+
+
+def _is_wanted(path: Path) -> bool:
+    return path.suffix.lower() in PYTHON_SUFFIXES or lists_requirements(path)
 
 
 def _git(folder: Path, *arguments: str) -> subprocess.CompletedProcess[bytes]:
@@ -51,7 +55,7 @@ def _ignored_by_git(folder: Path) -> set[Path]:
     return {folder / os.fsdecode(name) for name in listing.split(b"\0") if name}
 
 
-def _is_checkout(folder: Path) -> bool:
+def is_checkout(folder: Path) -> bool:
     return os.path.isfile(folder / ".git") or os.path.isfile(folder / ".git" / "HEAD")
 
 
@@ -64,10 +68,10 @@ def _is_excluded(path: Path, patterns: Sequence[str]) -> bool:
 
 
 def _walk(root: Path, exclude: Sequence[str]) -> Iterator[Path]:
-    ignored = _ignored_by_git(root) if any(map(_is_checkout, root.resolve().parents)) else set()
+    ignored = _ignored_by_git(root) if any(map(is_checkout, root.resolve().parents)) else set()
     for name, folders, files in os.walk(root, onerror=_refuse):
         folder = Path(name)
-        if _is_checkout(folder):
+        if is_checkout(folder):
             ignored |= _ignored_by_git(folder)
         folders[:] = [
             child.name
@@ -91,11 +95,13 @@ def _expand(path: Path, exclude: Sequence[str]) -> Iterator[Path]:
 
 
 def find_files(paths: Sequence[Path], exclude: Sequence[str] = ()) -> list[Path]:
-    """Each file once, under its real name if it was also found through a link."""
+    """Each file once, under its real name if it was also found through a link, soft or hard."""
     patterns = [Path(pattern).as_posix() for pattern in exclude]
-    found: dict[Path, Path] = {}
+    found: dict[object, Path] = {}
     for path in paths:
         for file in _expand(path, patterns):
-            if not _is_excluded(file, patterns) and found.setdefault(file.resolve(), file).is_symlink():
-                found[file.resolve()] = file
+            status = file.stat()
+            identity = status.st_dev, status.st_ino or file.resolve()  # some file systems have no inodes
+            if not _is_excluded(file, patterns) and found.setdefault(identity, file).is_symlink():
+                found[identity] = file
     return list(found.values())

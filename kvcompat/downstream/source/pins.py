@@ -30,7 +30,7 @@ class Pin(NamedTuple):
     releases: Releases
 
 
-def _first_excluded(operator: str, version: str) -> Release | None:
+def first_excluded(operator: str, version: str) -> Release | None:
     """The first minor release whose last patch the clause shuts out from above."""
     try:
         numbers = Version(version.removesuffix(".*")).release
@@ -47,9 +47,13 @@ def _first_excluded(operator: str, version: str) -> Release | None:
     return major, minor + 1
 
 
+def split_clauses(clauses: str) -> list[tuple[str, str]]:
+    """Each operator with its version."""
+    return re.findall(_CLAUSE, f"=={clauses}" if clauses[0].isdigit() else clauses)
+
+
 def _pin(clauses: str) -> Pin | None:
-    found = re.findall(_CLAUSE, f"=={clauses}" if clauses[0].isdigit() else clauses)
-    limits = [limit for operator, version in found if (limit := _first_excluded(operator, version))]
+    limits = [limit for clause in split_clauses(clauses) if (limit := first_excluded(*clause))]
     return Pin(f"the pin {clauses!r} shuts newer transformers out", Releases((min(limits),))) if limits else None
 
 
@@ -58,9 +62,15 @@ def pin_in_requirement(text: str) -> Pin | None:
     return _pin(match["clauses"]) if match else None
 
 
-def pins_in_manifest(lines: list[str]) -> Iterator[Finding]:
+def requirements_in(lines: list[str]) -> Iterator[tuple[Position, str]]:
+    """The clauses of each requirement on transformers."""
     for number, line in enumerate(lines, 1):
         content = COMMENT.split(line, maxsplit=1)[0]
         for match in (*REQUIREMENT.finditer(content), *TABLE_ENTRY.finditer(content)):
-            if pin := _pin(match["clauses"]):
-                yield Finding(Position(number, match.start() + 1), CODE, pin.message, pin.releases, REMEDY)
+            yield Position(number, match.start() + 1), match["clauses"]
+
+
+def pins_in_manifest(lines: list[str]) -> Iterator[Finding]:
+    for at, clauses in requirements_in(lines):
+        if pin := _pin(clauses):
+            yield Finding(at, CODE, pin.message, pin.releases, REMEDY)

@@ -19,6 +19,10 @@ def label(release: Release) -> str:
     return f"{release[0]}.{release[1]}"
 
 
+def preceding(release: Release) -> Release:
+    return (4, 57) if release == (5, 0) else (release[0], release[1] - 1)
+
+
 def parse_target(text: str) -> Release:
     try:
         release = minor(text)

@@ -1,0 +1,95 @@
+"""After an error that looks like a change in transformers: the command that runs the program on an older release."""
+
+import re
+import shlex
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from importlib import metadata
+
+from kvcompat.downstream.releases.arguments import project_folders
+from kvcompat.downstream.releases.requirement import required_release
+from kvcompat.downstream.source.releases import Release, label, minor, preceding
+from kvcompat.downstream.source.removed_names import MODULE_ITSELF, removals
+from kvcompat.errors import CacheError
+
+# Arguments and attributes that many scripts use, with the first release that lacks them.
+REMOVED = {
+    **dict.fromkeys(("evaluation_strategy", "dispatch_batches", "split_batches"), (4, 51)),
+    "sharded_ddp": (4, 35),
+}
+_LANDMARKS = [(4, 57), (4, 47), (4, 44), (4, 40), (4, 36), (4, 31)]  # each lies just before a large change
+_ABOUT_A_NAME = (AttributeError, ImportError, KeyError, TypeError, ValueError)
+_SIGNATURE = re.compile(r"keyword argument|positional argument|not used by the model|has removed|no longer")
+
+
+def advice(error: BaseException, arguments: Sequence[str], pinned: str | None) -> str:
+    """Empty if the error is about something else. `pinned` is the release of a run with `--release`."""
+    causes = [cause for cause in _chain(error) if _concerns_transformers(cause)]
+    if not causes:
+        return ""
+
+    def command(releases: str) -> str:
+        return f"\n    {shlex.join(['kvcompat', 'run', '--release', releases, *arguments])}\n"
+
+    current = minor(pinned or metadata.version("transformers"))
+    opening = f"\nkvcompat: this code may be written for a transformers older than {label(current)}."
+    with suppress(CacheError):
+        required = required_release(project_folders(arguments))
+        if minor(required.release) == current:
+            return ""
+        return f"{opening} {required}:{command('pinned')}"
+    ends = [end for cause in causes for end in _removed_in(cause) if end <= current]
+    older = sorted({*(each for each in _LANDMARKS if each < current), *map(preceding, ends)}, reverse=True)
+    likely = [each for each in older if all(each < end for end in ends)]
+    if not likely:
+        return ""
+    others = f"If that fails too, try several at once:{command(','.join(map(label, likely[1:])))}" if likely[1:] else ""
+    return f"{opening} Run it on one:{command(label(likely[0]))}{others}"
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = []
+    while error is not None and error not in seen:
+        seen.append(error)
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _is_from_transformers(value: object) -> bool:
+    """Whether it is a module or a class of transformers, or derives from one, or is an instance of such a class."""
+    classes = (value if isinstance(value, type) else type(value)).__mro__
+    return any(cls.__module__.startswith("transformers.") for cls in classes)
+
+
+def _concerns_transformers(error: BaseException) -> bool:
+    if not isinstance(error, _ABOUT_A_NAME):
+        return False
+    message = str(error)
+    if re.search(r"['` ]transformers['`. ]", f" {message}") and not isinstance(error, KeyError):
+        return True
+    modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    inside = any(module.startswith("transformers.") for module in modules)
+    if isinstance(error, AttributeError):
+        return (
+            _is_from_transformers(error.obj)
+            or any(map(_is_transformers_class, re.findall(r"\w+", message)[:3]))
+            or (inside and modules[-1].startswith("transformers."))
+        )
+    called = re.match(r"(\w+)\.\w+\(\)", message)
+    return bool(_SIGNATURE.search(message)) and (inside or bool(called and _is_transformers_class(called[1])))
+
+
+def _is_transformers_class(name: str) -> bool:
+    modules = (vars(module) for key, module in list(sys.modules.items()) if key.startswith("transformers.") and module)
+    return any(isinstance(each.get(name), type) and _is_from_transformers(each[name]) for each in modules)
+
+
+def _removed_in(error: BaseException) -> Iterator[Release]:
+    words = re.findall(r"[\w.]+", str(error))[:40]
+    yield from (REMOVED[word] for word in words if word in REMOVED)
+    for module in (word for word in words if word.startswith("transformers")):
+        for name in (*words, MODULE_ITSELF):
+            if removal := removals().get((module, name)):
+                yield removal.releases.edges[0]

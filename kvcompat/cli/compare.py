@@ -10,8 +10,8 @@ from importlib import metadata
 from pathlib import Path
 
 from kvcompat.cli import launching
-from kvcompat.downstream import launched
 from kvcompat.downstream.comparison.differences import Comparison
+from kvcompat.downstream.environment_variables import SEED, TRACE
 from kvcompat.downstream.releases.launch import environment
 from kvcompat.downstream.source.report import count, printable
 from kvcompat.errors import CacheError
@@ -70,5 +70,5 @@ def run(args: argparse.Namespace) -> int:
 def _record(args: argparse.Namespace, label: str, variables: dict[str, str], folder: Path) -> int:
     print(f"kvcompat: running on transformers {label}", file=sys.stderr, flush=True)
     folder.mkdir()
-    settings = {launched.TRACE: str(folder), launched.SEED: str(args.seed), "PYTHONHASHSEED": str(args.seed)}
+    settings = {TRACE: str(folder), SEED: str(args.seed), "PYTHONHASHSEED": str(args.seed)}
     return launching.call(args.python, variables | settings, stdout=2)  # standard output is for the verdict

@@ -8,6 +8,7 @@ from kvcompat.downstream.source.batch import each_file
 from kvcompat.downstream.source.files import find_files
 from kvcompat.downstream.source.fixer import fix_file
 from kvcompat.downstream.source.options import add_shared_arguments, selection_from
+from kvcompat.downstream.source.pinner import files_to_pin, pin_file
 from kvcompat.downstream.source.report import count, diff, finding_line, printable
 from kvcompat.downstream.source.writing import replace
 from kvcompat.errors import CacheError
@@ -17,11 +18,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shared_arguments(parser)
     parser.add_argument("--diff", action="store_true", help="print the changes as a patch, and write nothing")
     parser.add_argument("--check", action="store_true", help="name the files that would change, and write nothing")
+    parser.add_argument(
+        "--pin", action="store_true", help="rewrite no use, and give each package its own release with kvcompat.pin"
+    )
+    parser.add_argument("--release", help="the release for --pin; by default the repository's own requirement")
 
 
 def run(args: argparse.Namespace) -> int:
-    job = partial(fix_file, selection=selection_from(args))
-    paths = find_files(args.paths, args.exclude)
+    if args.release and not args.pin:
+        raise CacheError("--release needs --pin")
+    if args.pin:
+        job = partial(pin_file, release=None if args.release == "pinned" else args.release)
+        paths = files_to_pin(args.paths, args.exclude)
+    else:
+        job = partial(fix_file, selection=selection_from(args))
+        paths = find_files(args.paths, args.exclude)
     writes = not (args.diff or args.check)
     verb = "fixed" if writes else "would fix"
     changed = left = refused = 0

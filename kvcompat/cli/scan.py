@@ -12,6 +12,12 @@ from kvcompat.downstream.source.report import count, finding_line, finding_recor
 from kvcompat.downstream.source.scanner import scan_file
 from kvcompat.errors import CacheError
 
+BLIND_SPOTS = (
+    "scan reads one file at a time, for caches, generate and removed imports. It cannot see a cache that is passed "
+    "between functions, the arguments of tokenizers, Trainer and from_pretrained, private methods, or changed results. "
+    "To check those, run: kvcompat compare --release pinned SCRIPT"
+)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shared_arguments(parser)
@@ -30,10 +36,16 @@ def run(args: argparse.Namespace) -> int:
             findings += [(path, finding) for finding in result]
     if args.json:
         records = [finding_record(*found) for found in findings]
-        print(json.dumps({"files": len(paths), "findings": records, "errors": errors}, indent=2))
+        print(
+            json.dumps(
+                {"files": len(paths), "findings": records, "errors": errors, "not_checked": BLIND_SPOTS}, indent=2
+            )
+        )
     else:
         for found in findings:
             print(finding_line(*found))
         refused = f", {len(errors)} not scanned" if errors else ""
         print(f"{count(len(findings), 'finding')} in {count(len(paths), 'file')}{refused}", file=sys.stderr)
+        if not findings:
+            print(BLIND_SPOTS, file=sys.stderr)
     return 2 if errors else 1 if findings else 0

@@ -12,6 +12,7 @@ from kvcompat.downstream.functions import is_third_party_module
 _PLUMBING = (
     "accelerate.hooks",
     "kvcompat.downstream.",
+    "torch._dynamo.",
     "torch.nn.modules.module",
     "torch.utils._contextlib",
     "transformers.modeling_layers",

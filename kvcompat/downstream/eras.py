@@ -67,6 +67,17 @@ def own_input_preparation(model: Any) -> Traits | None:
     return None
 
 
+def prepares_from_tuples(model: Any) -> bool:
+    """Whether a shipped model has an old `prepare_inputs_for_generation` with a branch for tuples.
+
+    Up to 4.41 a model that got no cache returned tuples, so that is the branch which such code was tested with.
+    """
+    own = own_input_preparation(model)
+    if own is None or any(traits(each.forward).is_third_party for each in (model, model.base_model)):
+        return False
+    return "isinstance" in own.names or "past_key_values" in own.indexed
+
+
 def _preparers(model: Any) -> Iterator[Any]:
     """The functions that a call passes through, if each hands over to its base class or to an inner model."""
     inner = [child for child in model.children() if isinstance(child, PreTrainedModel) and child.can_generate()]

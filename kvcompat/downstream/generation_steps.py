@@ -52,6 +52,7 @@ class OldSteps:
         self.own_preparation = eras.own_input_preparation(model)
         self.cache_position: torch.Tensor | None = None
         self.is_assistant = self.rolls_back = False
+        self.lends_tuples = False  # the model needs a cache object, and `own_preparation` used to get tuples
         self.prompt_ids = 0  # how many of `input_ids` the `inputs_embeds` stand for
         # `generate` reads the signature of this one
         self.prepare_inputs_for_generation = update_wrapper(partial(self._prepare), model.prepare_inputs_for_generation)
@@ -100,6 +101,7 @@ class OldSteps:
 
         prepare, given = self.model._prepare_cache_for_generation, model_kwargs.get(self.key)
         expects_one = self.name == "past_key_values" and choice.expects_cache(self.model, config, self.own_preparation)
+        self.lends_tuples = given is None and not expects_one and eras.prepares_from_tuples(self.model)
         choice.fit(given, self.model)
         if traits(prepare).is_third_party:
             if "device" in traits(prepare).parameters:
@@ -134,6 +136,7 @@ class OldSteps:
         prepare, given = self.model.prepare_inputs_for_generation, kwargs.pop(self.key, None)
         past = uncarried(given)
         as_tuples = isinstance(past, cache_utils.Cache) and not eras.uses_cache_objects(self.model)
+        lent = past.to_legacy_cache() if self.lends_tuples and type(past) is cache_utils.DynamicCache else None
         # Without a cache every token is fed again, unless old code decides that: it may keep its state in the model.
         if past is None and "next_sequence_length" in kwargs and not self.own_preparation:
             kwargs["next_sequence_length"] = None
@@ -144,7 +147,7 @@ class OldSteps:
             kwargs["cache_position"] = kwargs["cache_position"][-kwargs["next_sequence_length"] :]
         self.cache_position = kwargs.get("cache_position")
         if past is not None or self.name in traits(prepare).parameters:
-            kwargs[self.name] = to_tuples(past) if as_tuples else past
+            kwargs[self.name] = to_tuples(past) if as_tuples else lent or past
         reached = (traits(prepare), traits(type(self.model).prepare_inputs_for_generation))
         if all(not each.is_third_party or "cache" in each.parameters for each in reached):
             kwargs = _renamed(kwargs, self.name, self.key)
@@ -153,8 +156,10 @@ class OldSteps:
             inputs = _renamed(inputs, self.key, self.name)
         elif self.key != self.name:
             inputs.pop(self.key, None)
-        if as_tuples:
+        if as_tuples or (lent and inputs.get(self.name) is lent):
             inputs[self.name] = past
+        elif self.lends_tuples and past is None and inputs.get("use_cache"):
+            inputs[self.name] = cache_utils.DynamicCache()  # without sliding layers, which tuples cannot express
         for name in _EXTRA_OUTPUTS:  # `generate` used to pass them to `forward` itself
             if kwargs.get(name) and traits(self.model.forward).takes(name):
                 inputs[name] = True
@@ -175,7 +180,7 @@ class OldSteps:
         return torch.arange(total - new, total, device=input_ids.device)
 
     def __call__(self, **inputs: Any) -> Any:
-        if not traits(self.model.forward).is_third_party:
+        if not traits(self.model.forward).is_third_party and type(inputs.get(self.name)) not in (tuple, list):
             inputs = _renamed(inputs, self.name, self.key)
         outputs = self.model(**inputs)
         past = outputs.get(self.name)

@@ -5,12 +5,9 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from kvcompat.downstream.environment_variables import RELEASE, SEED, TRACE
 from kvcompat.downstream.import_hook import when_imported
 from kvcompat.downstream.installer import install
-
-RELEASE = "KVCOMPAT_RUN_RELEASE"  # the version that PYTHONPATH selects; unset for the installed one with the shims
-TRACE = "KVCOMPAT_RUN_TRACE"  # the folder in which to record the model calls
-SEED = "KVCOMPAT_RUN_SEED"
 
 
 def start() -> None:

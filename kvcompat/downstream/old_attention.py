@@ -51,3 +51,31 @@ def causal_mask(mask: Any, new: torch.Tensor, seen: int, window: int | None = No
     if mask.dtype != torch.bool:
         return torch.as_tensor(mask)
     return new.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(new.dtype).min)
+
+
+def flash_forward(
+    attention: Any,
+    query_states: torch.Tensor,
+    key_states: torch.Tensor,
+    value_states: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    query_length: int,
+    dropout: float = 0.0,
+    softmax_scale: float | None = None,
+    use_sliding_windows: bool = False,
+) -> torch.Tensor:
+    """The method as it was up to 4.42. Tensors are (rows, tokens, heads, head_dim), and the mask hides padding."""
+    held = key_states.shape[1]
+    window = attention.config.sliding_window + 1 if use_sliding_windows else None  # it left the current token out
+    mask = None
+    if attention_mask is not None or window or 1 < query_length < held:
+        padding = None if attention_mask is None else attention_mask[:, -held:]
+        mask = causal_mask(padding, query_states, held - query_length, window)
+    return torch.nn.functional.scaled_dot_product_attention(
+        *(each.transpose(1, 2) for each in (query_states, key_states, value_states)),
+        attn_mask=mask,
+        dropout_p=dropout,
+        is_causal=mask is None and query_length > 1,
+        scale=softmax_scale,
+        enable_gqa=query_states.shape[2] != key_states.shape[2],
+    ).transpose(1, 2)

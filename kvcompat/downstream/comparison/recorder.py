@@ -22,7 +22,8 @@ from kvcompat.downstream.patches import Patches
 
 BLOCKS = 64  # a vector of floats is kept as the maximum, minimum and mean of this many parts
 _ROWS_AT_ONCE = 256
-_BOOKKEEPING = ("cache_position", "logits_to_keep", "num_items_in_batch")  # of the release, and not of the program
+# These follow from the other tensors, in a form that depends on the release.
+_BOOKKEEPING = ("beam_indices", "cache_position", "logits_to_keep", "num_items_in_batch")
 
 _lock = threading.Lock()
 _inside = threading.local()

@@ -35,18 +35,20 @@ def advice(error: BaseException, arguments: Sequence[str], pinned: str | None) -
 
     current = minor(pinned or metadata.version("transformers"))
     opening = f"\nkvcompat: this code may be written for a transformers older than {label(current)}."
-    with suppress(CacheError):
-        required = required_release(project_folders(arguments))
-        if minor(required.release) == current:
-            return ""
-        return f"{opening} {required}:{command('pinned')}"
     ends = [end for cause in causes for end in _removed_in(cause) if end <= current]
     older = sorted({*(each for each in _LANDMARKS if each < current), *map(preceding, ends)}, reverse=True)
-    likely = [each for each in older if all(each < end for end in ends)]
+    likely = [label(each) for each in older if all(each < end for end in ends)]
+    reason = "Run it on one:"
+    with suppress(CacheError):
+        required = required_release(project_folders(arguments))
+        if required.is_capped:
+            return "" if minor(required.release) == current else f"{opening} {required}:{command('pinned')}"
+        if not ends and minor(required.release) < current:
+            reason, likely = f"{required}:", list(dict.fromkeys([required.release, *likely]))
     if not likely:
         return ""
-    others = f"If that fails too, try several at once:{command(','.join(map(label, likely[1:])))}" if likely[1:] else ""
-    return f"{opening} Run it on one:{command(label(likely[0]))}{others}"
+    others = f"If that fails too, try several at once:{command(','.join(likely[1:]))}" if likely[1:] else ""
+    return f"{opening} {reason}{command(likely[0])}{others}"
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -70,15 +72,13 @@ def _concerns_transformers(error: BaseException) -> bool:
     if re.search(r"['` ]transformers['`. ]", f" {message}") and not isinstance(error, KeyError):
         return True
     modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
-    inside = any(module.startswith("transformers.") for module in modules)
+    # As in "'LlamaAttention' object has no attribute", "BertTokenizer has no attribute" and "Trainer.__init__() got"
+    subject = re.match(r"(?:type object )?'?(\w+)", message)
+    names_a_class = subject is not None and _is_transformers_class(subject[1])
     if isinstance(error, AttributeError):
-        return (
-            _is_from_transformers(error.obj)
-            or any(map(_is_transformers_class, re.findall(r"\w+", message)[:3]))
-            or (inside and modules[-1].startswith("transformers."))
-        )
-    called = re.match(r"(\w+)\.\w+\(\)", message)
-    return bool(_SIGNATURE.search(message)) and (inside or bool(called and _is_transformers_class(called[1])))
+        return names_a_class or _is_from_transformers(error.obj) or any(each.startswith("transformers.") for each in modules[-1:])
+    inside = any(module.startswith("transformers.") for module in modules)
+    return bool(_SIGNATURE.search(message)) and (inside or names_a_class)
 
 
 def _is_transformers_class(name: str) -> bool:

@@ -15,8 +15,8 @@ from kvcompat.errors import CacheError
 
 # For the releases before the first version, the last version of the package that works with them.
 LAST_FITTING = {
-    "accelerate": {"4.39": "0.27.2"},
-    "peft": {"4.43": "0.12.0", "4.52": "0.17.1"},
+    "accelerate": {"4.40": "0.27.2"},
+    "peft": {"4.44": "0.12.0", "4.52": "0.17.1"},
 }
 
 

@@ -23,6 +23,11 @@ class Required(NamedTuple):
     clauses: str
     file: Path
 
+    @property
+    def is_capped(self) -> bool:
+        """Whether the requirement shuts out a later release of 4.x or 5.x, and so tells when the code was written."""
+        return any((end := first_excluded(*clause)) and end[1] for clause in split_clauses(self.clauses))
+
     def __str__(self) -> str:
         return f"{self.file} asks for transformers{self.clauses}"
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from transformers import cache_utils
 
+import kvcompat
 from kvcompat.downstream.callers import third_party_caller, values_unpacked
 from kvcompat.downstream.patches import Patches
 from kvcompat.downstream.stock_lists import seen_tokens, set_seen_tokens, tensor_list
@@ -102,8 +103,10 @@ def batch_splits(patches: Patches) -> None:
         return [rebuilt(cache, [[t[row : row + split_size] for t in layer] for layer in layers]) for row in starts]
 
     def join(cls: type, splits: list[Any], num_hidden_layers: Any = None) -> Any:
-        layers = zip(*(to_tuples(each) or () for each in splits), strict=True)
-        return rebuilt(splits[0], [[torch.cat(side) for side in zip(*layer, strict=True)] for layer in layers])
+        if issubclass(cls, cache_utils.EncoderDecoderCache):
+            parts = ([each.self_attention_cache for each in splits], [each.cross_attention_cache for each in splits])
+            return cls(*(join(cache_utils.DynamicCache, part) for part in parts))
+        return to_cache(kvcompat.DynamicCache.from_batch_splits(splits).to_legacy_cache())
 
     for cls in (cache_utils.DynamicCache, cache_utils.EncoderDecoderCache):
         patches.add(cls, "batch_split", split)

@@ -43,6 +43,7 @@ def old_protocol(patches: Patches) -> None:
 def _generate(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     cls: Any = type(model)
     functions = [traits(getattr(owner, name, None)) for name in ("forward", *_OVERRIDDEN) for owner in (model, cls)]
+    functions.append(traits(vars(model.base_model).get("forward")))  # a wrapper, which may hand back tuples
     third_party = [function for function in functions if function.is_third_party]
     if all("cache" in function.parameters for function in third_party) or "_old_steps" in vars(cls):
         return original(model, *args, **kwargs)

@@ -10,7 +10,7 @@ from transformers import cache_utils
 from kvcompat.downstream.callers import third_party_caller, values_unpacked
 from kvcompat.downstream.families import Family, each_family
 from kvcompat.downstream.functions import traits
-from kvcompat.downstream.old_attention import causal_mask, old_attribute, sliding_window
+from kvcompat.downstream.old_attention import causal_mask, flash_forward, old_attribute, sliding_window
 from kvcompat.downstream.patches import Patches
 
 BACKENDS = {"sdpa": "SdpaAttention", "flash_attention_2": "FlashAttention2"}
@@ -47,6 +47,13 @@ def attention_classes(patches: Patches) -> None:
         patches.set(attention, "__getattr__", old_attribute)
 
     each_family(patches, visit)
+
+
+def flash_method(patches: Patches) -> None:
+    """Attention has its `_flash_attention_forward` method, which runs on SDPA."""
+    each_family(
+        patches, lambda family: patches.add(family.part("Attention"), "_flash_attention_forward", flash_forward)
+    )
 
 
 def module_names(patches: Patches) -> None:

@@ -16,6 +16,7 @@ PROVIDED = {
 FACTORIES = {"from_legacy_cache", "from_batch_splits"}
 MODEL_CACHE = re.compile(r"past_(key_values?|kvs?)$")
 ANY_CACHE = re.compile(r"cache|past|(^|_)p?kvs?($|_)", re.IGNORECASE)
+Place = tuple[ast.AST | None, str]
 
 
 class Caches:
@@ -75,11 +76,43 @@ class Caches:
 
     def may_be_stock(self, node: ast.expr, names: re.Pattern[str] = ANY_CACHE) -> bool:
         """Whether the expression is a cache of transformers: known to be, or of unknown origin and named like one."""
-        maker = self.maker(node)
+        if maker := self.maker(node):
+            return maker == "transformers"
         key = constant(node.slice) if isinstance(node, ast.Subscript) else None
-        return maker == "transformers" or (
-            not maker and bool(names.search(key if isinstance(key, str) else last_name(node)))
-        )
+        is_named = bool(names.search(key if isinstance(key, str) else last_name(node)))
+        return is_named or any(self._place(source) in self._holders for source in _sources(node))
+
+    def _place(self, node: ast.AST) -> Place | None:
+        """A variable of a function, or an attribute of `self` in a class."""
+        if isinstance(node, ast.Name):
+            return self._module.scope(node), node.id
+        if isinstance(node, ast.Attribute) and last_name(node.value) == "self":
+            return self._module.owner(node), f"self.{node.attr}"
+        return None
+
+    @cached_property
+    def _holders(self) -> set[Place]:
+        """The places that a cache of transformers reaches through any number of assignments."""
+        module, found, copies = self._module, set(), defaultdict(list)
+        plain = [(target, node.value) for node in module.nodes(ast.Assign) for target in node.targets]
+        others = [*module.nodes(ast.AnnAssign), *module.nodes(ast.NamedExpr)]
+        assignments = [*plain, *((node.target, node.value) for node in others if node.value)]  # type: ignore[attr-defined]
+        for target, value in assignments:
+            if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+                assignments += zip(target.elts, value.elts, strict=False)
+            elif place := self._place(target):
+                for source in _sources(value):
+                    key = constant(source.slice) if isinstance(source, ast.Subscript) else last_name(source)
+                    maker = self.maker(source)
+                    is_instance = isinstance(source, ast.Call) and maker == "transformers"
+                    if is_instance or (key == "past_key_values" and not maker):
+                        found.add(place)
+                    copies[self._place(source)].append(place)
+        queue = list(found)
+        for place in queue:
+            queue += (each for each in copies.pop(place, ()) if each not in found)
+            found.add(place)
+        return found
 
     @cached_property
     def moves(self) -> tuple[MoveImport, ...]:
@@ -97,6 +130,21 @@ class Caches:
         if not self._module.names[variable]:  # other files may import it from this one, for uses out of sight
             return ("transformers.cache_utils", alias.name) in removals()
         return self._module.once(_is_only_built, variable)
+
+
+def _sources(value: ast.expr) -> list[ast.expr]:
+    """The expressions whose value, or a copy of it, this one may have."""
+    found, queue = [], [value]
+    for node in queue:
+        if isinstance(node, ast.IfExp):
+            queue += node.body, node.orelse
+        elif isinstance(node, ast.BoolOp):
+            queue += node.values
+        elif isinstance(node, ast.Call) and last_name(node.func) in ("copy", "deepcopy") and node.args:
+            queue.append(node.args[0])
+        else:
+            found.append(node)
+    return found
 
 
 def _is_only_built(module: Module, variable: str) -> bool:

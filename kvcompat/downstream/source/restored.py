@@ -18,17 +18,24 @@ WORKING = {
     r"utils\.generic": "OutputRecorder",
     r"utils|utils\.generic": "LossKwargs",
     "pytorch_utils": rf"{_PRUNING}|is_torch_(greater_or_equal|less)_than_\w+|isin_mps_friendly",
-    "modeling_utils": f"{_PRUNING}|SequenceSummary|get_parameter_(device|dtype)|no_init_weights",
+    "modeling_utils": f"{_PRUNING}|SequenceSummary|get_parameter_(device|dtype)|no_init_weights"
+    "|Conv1D|apply_chunking_to_forward|prune_linear_layer",
     "modeling_rope_utils": "_compute_default_rope_parameters",
     "activations": "PytorchGELUTanh",
     r"generation|generation\.utils": r"(GreedySearch|Sample|ContrastiveSearch|BeamSearch|BeamSample)\w*Output",
     r"|generation|generation\.logits_process": "LogitsWarper",
     "": "deepspeed|generation_utils",
     "generation_utils": "GenerationMixin",
-    _FAMILY: r"\w+(SdpaAttention|FlashAttention2|_DOCSTRING|_FOR_DOC)|logger|math|_prepare_4d_causal_attention_mask"
-    r"|\w+(Linear|DynamicNTK)ScalingRotaryEmbedding|(LLAMA|MIXTRAL|QWEN2|GEMMA2?|PHI3?)_ATTENTION_CLASSES|F|logging"
-    "|_get_unpad_data|is_flash_attn_greater_or_equal_2_10|is_torch_fx_available|LossKwargs",
+    _FAMILY: r"\w+(SdpaAttention|FlashAttention2|_DOCSTRING|_FOR_DOC)|logger|math|_prepare_4d_\w*mask(_for_sdpa)?"
+    r"|\w+(Linear|DynamicNTK)ScalingRotaryEmbedding|F|logging|inspect|warnings|version|partial"
+    r"|(COHERE|GLM|LLAMA|MIXTRAL|QWEN2|QWEN2MOE|GEMMA2?|PHI3?)_ATTENTION_CLASSES|List|Optional|Tuple|Union"
+    r"|_get_unpad_data|_flash_attention_forward|flash_attn_supports_top_left_mask|(Loss|FlashAttention)Kwargs"
+    r"|is_(flash_attn\w+|torch_(fx|flex_attn)_available|torch_greater_or_equal\w*|torchdynamo_compiling)"
+    r"|get_torch_version|ALL_LAYERNORM_LAYERS|AttentionMaskConverter|(BCEWithLogits|CrossEntropy|MSE)Loss"
+    r"|(Hybrid|SlidingWindow|Static)Cache|(add|replace)_\w+_docstrings|add_start_docstrings\w*"
+    r"|(BaseModel|CausalLM|SequenceClassifier)OutputWithPast|(QuestionAnsweringModel|TokenClassifier)Output",
     r"models\.mistral\.\w+": "MISTRAL_ATTENTION_CLASSES",
+    "deepspeed": r"(is_|set_hf_|unset_hf_)?deepspeed_\w+|Hf\w+Config",
     "PreTrainedModel": "get_head_mask|get_extended_attention_mask|invert_attention_mask|_update_causal_mask"
     "|_extract_past_from_model_output|_get_logits_warper|_get_initial_cache_position|_tie_or_clone_weights",
 }
@@ -36,7 +43,10 @@ WORKING = {
 IMPORTABLE = {
     "|cache_utils": "(Quanto|HQQ)QuantizedCache|(Quantized|Static)?CacheConfig|MambaCache",
     "modeling_utils": "Pooler(AnswerClass|EndLogits|StartLogits)|SQuADHead",
-    "onnx": "Onnx(Seq2Seq)?Config(WithPast)?|PatchingSpec",
+    "": "onnx",
+    "generation": "beam_(constraints|search)",
+    "utils": "model_parallel_utils",
+    "onnx": "Onnx(Seq2Seq)?Config(WithPast)?|PatchingSpec|utils",
     r"onnx\.utils": "compute_effective_axis_dimension",
     r"utils\.model_parallel_utils": "(assert|get)_device_map",
     r"|generation\.beam_search": "BeamScorer|(Constrained)?BeamSearchScorer",

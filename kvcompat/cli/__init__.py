@@ -15,6 +15,7 @@ COMMANDS = {
     "run": "run a script or module with the old transformers API restored, or on another release",
     "compare": "check that a script gives the same results on its old release and on the installed one",
     "releases": "list, fetch and remove other releases of transformers",
+    "shims": "list what install() and run restore, with the releases that need it",
 }
 
 

@@ -58,12 +58,12 @@ def run(args: argparse.Namespace) -> int:
     calls = f"{count(comparison.forwards, 'model call')} and {count(comparison.generates, 'generate call')}"
     if same:
         print(f"same on transformers {old} and {new}: {calls}, floats within {comparison.gap:.1g}")
+    if status:
+        print(f"the script fails on transformers {new} with status {status}")
     if difference is not None:
         process = "" if difference.process == "MainProcess" else f" in {difference.process}"
         print(f"different on transformers {old} and {new}, after {calls} that are the same")
         print(printable(f"{difference.file}:{difference.line}: {difference.call}{process}: {difference.message}"))
-    if status:
-        print(f"the script fails on transformers {new} with status {status}")
     return int(not same)
 
 

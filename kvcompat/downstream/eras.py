@@ -11,6 +11,7 @@ from kvcompat.downstream.functions import Traits, defined_by_third_party, enclos
 
 _CACHE_OBJECT_SIGNS = {"Cache", "DynamicCache", "from_legacy_cache", "get_seq_length", "get_usable_length"}
 _PREPARE = "prepare_inputs_for_generation"
+_UPDATE = "_update_model_kwargs_for_generation"
 _uses_cache_objects: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
@@ -61,8 +62,7 @@ def own_input_preparation(model: Any) -> Traits | None:
         found = traits(function)
         if not found.is_third_party or {"next_sequence_length", "cache"} & set(found.parameters):
             return None
-        called = (*found.names, *(getattr(inner, "__name__", "") for inner in enclosed(function)))
-        if not any(_PREPARE in name for name in called):
+        if not _hands_over(function, _PREPARE):
             return found
     return None
 
@@ -76,6 +76,18 @@ def prepares_from_tuples(model: Any) -> bool:
     if own is None or any(traits(each.forward).is_third_party for each in (model, model.base_model)):
         return False
     return "isinstance" in own.names or "past_key_values" in own.indexed
+
+
+def advances_only_the_mask(model: Any) -> bool:
+    """Whether an old `_update_model_kwargs_for_generation` leaves `position_ids` to be derived at each step."""
+    update = getattr(model, _UPDATE)
+    return traits(update).is_third_party and not _hands_over(update, _UPDATE)
+
+
+def _hands_over(function: Any, method: str) -> bool:
+    """Whether an override calls another version of the method."""
+    called = (*traits(function).names, *(getattr(inner, "__name__", "") for inner in enclosed(function)))
+    return any(method in name for name in called)
 
 
 def _preparers(model: Any) -> Iterator[Any]:

@@ -42,6 +42,14 @@ def advance_positions(model_kwargs: Kwargs, new: int) -> None:
     model_kwargs["cache_position"] = torch.cat([last, following]) if uncached else following[-1:]
 
 
+def derive_positions(model: Any, kwargs: Kwargs) -> None:
+    """Add the `position_ids` that follow from the mask."""
+    mask = None if model.config.is_encoder_decoder else kwargs.get("attention_mask")
+    takes_positions = "position_ids" in traits(model.forward).parameters
+    if takes_positions and kwargs.get("position_ids") is None and mask is not None and mask.ndim == 2:
+        kwargs["position_ids"] = (mask.long().cumsum(-1) - 1).masked_fill(mask == 0, 1)
+
+
 class OldSteps:
     """One call of `generate`. `key` is the release's name for the cache, and `name` is the model's."""
 
@@ -50,6 +58,7 @@ class OldSteps:
         self.name = eras.cache_name(model)
         self.key = generate_keyword(self.name)
         self.own_preparation = eras.own_input_preparation(model)
+        self.positions_from_mask = not self.own_preparation and eras.advances_only_the_mask(model)
         self.cache_position: torch.Tensor | None = None
         self.is_assistant = self.rolls_back = False
         self.lends_tuples = False  # the model needs a cache object, and `own_preparation` used to get tuples
@@ -86,7 +95,8 @@ class OldSteps:
 
     def _prepare_position_ids_for_generation(self, *args: Any, **kwargs: Any) -> Any:
         """Old code takes `position_ids` for the user's, and does not cut them to the step's tokens."""
-        return None if self.own_preparation else self.model._prepare_position_ids_for_generation(*args, **kwargs)
+        withheld = self.own_preparation or self.positions_from_mask
+        return None if withheld else self.model._prepare_position_ids_for_generation(*args, **kwargs)
 
     def _prepare_cache_for_generation(self, config: Any, model_kwargs: Kwargs, *args: Any, **kwargs: Any) -> None:
         if model_kwargs.get("position_ids") is None:
@@ -146,6 +156,8 @@ class OldSteps:
         elif kwargs.get("cache_position") is not None and kwargs.get("next_sequence_length"):  # 5.3 lists every token
             kwargs["cache_position"] = kwargs["cache_position"][-kwargs["next_sequence_length"] :]
         self.cache_position = kwargs.get("cache_position")
+        if self.positions_from_mask:
+            derive_positions(self.model, kwargs)
         if past is not None or self.name in traits(prepare).parameters:
             kwargs[self.name] = to_tuples(past) if as_tuples else lent or past
         reached = (traits(prepare), traits(type(self.model).prepare_inputs_for_generation))

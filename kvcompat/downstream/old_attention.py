@@ -72,7 +72,9 @@ def flash_forward(
         padding = None if attention_mask is None else attention_mask[:, -held:]
         mask = causal_mask(padding, query_states, held - query_length, window)
     return torch.nn.functional.scaled_dot_product_attention(
-        *(each.transpose(1, 2) for each in (query_states, key_states, value_states)),
+        query_states.transpose(1, 2),
+        key_states.transpose(1, 2),
+        value_states.transpose(1, 2),
         attn_mask=mask,
         dropout_p=dropout,
         is_causal=mask is None and query_length > 1,

@@ -1,8 +1,6 @@
 """Compare old code on new releases, under `kvcompat run`, with the same code on the release it was written for.
 
-    python tests/downstream/compare.py --releases 'FOLDER/{release}' [--quick] [--on 4.57 latest] [NAME ...]
-
-`--releases` names the folder that holds each release, as `pip install --target` leaves it. A missing one is installed.
+python tests/downstream/compare.py [--quick] [--on 4.57 latest] [NAME ...]
 """
 
 import argparse
@@ -14,6 +12,9 @@ import tarfile
 import tempfile
 import traceback
 from pathlib import Path
+
+from kvcompat.downstream.releases import store
+from kvcompat.downstream.releases.versions import parse_release
 
 HERE = Path(__file__).resolve().parent
 
@@ -84,19 +85,11 @@ def work_through(action, cases, work):
     return min(failures, 100)
 
 
-def release_folder(pattern, release):
-    folder = Path(pattern.format(release=release))
-    if not (folder / "transformers").exists():
-        requirement = "transformers" if release == "latest" else f"transformers=={release}.*"
-        subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--target", folder, requirement], check=True)
-    return folder
-
-
 def compare(args, cases, work):
     sources = [fetch_sdist(requirement, work) for requirement in {case.sdist for case in cases} - {None}]
 
     def start(release, action, chosen, *launcher):
-        path = [release_folder(args.releases, release), HERE.parents[1], *sources, os.environ.get("PYTHONPATH")]
+        path = [store.get(parse_release(release)).folder, HERE.parents[1], *sources, os.environ.get("PYTHONPATH")]
         environment = {"PYTHONPATH": os.pathsep.join(map(str, filter(None, path))), "PYTHONWARNINGS": "ignore"}
         environment |= {"HF_MODULES_CACHE": str(work / "modules" / release), "HF_HUB_OFFLINE": "1"}
         command = [sys.executable, *launcher, __file__, "--table", args.table, "--work", work, "--action", action]
@@ -114,7 +107,6 @@ def compare(args, cases, work):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="entries of the table; all by default")
-    parser.add_argument("--releases", default=".nox/releases/{release}", help="the folder of each release")
     parser.add_argument("--on", nargs="*", default=["4.57", "latest"], help="the releases to check")
     parser.add_argument("--quick", action="store_true", help="only the entries marked quick")
     parser.add_argument("--table", default="old_code", help="the module that holds TABLE")

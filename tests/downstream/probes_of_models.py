@@ -234,3 +234,18 @@ def old_keywords(folder):
     model, ids = relic(), tokens(6)
     past = model(ids[:, :5]).past_key_values
     close(model(ids[:, 5:], cache=past, cache_position=torch.tensor([5])).logits, model(ids).logits[:, 5:])
+
+
+def leading_bos(folder):
+    model, ids = shipped(bos_token_id=1), tokens(6, rows=2)
+    new = model.generate(ids, max_new_tokens=4)[:, 6:]
+    for requirement, start in (("==4.37.2", [1]), ("==4.38.2", []), (">=4.30", [])):
+        project = folder / requirement.strip("=>")
+        project.mkdir()
+        (project / "requirements.txt").write_text(f"transformers{requirement}")
+        for limit in ({"max_new_tokens": 4}, *([{"max_length": 5}] if start else [])):
+            call = compile("model.generate(inputs_embeds=embeds, **limit)", project / "chat.py", "eval")
+            got = eval(
+                call, {"__name__": "chat", "model": model, "embeds": model.model.embed_tokens(ids), "limit": limit}
+            )
+            assert got.tolist() == [start + row for row in new.tolist()]

@@ -1,5 +1,6 @@
 """For each shim of helpers, masks and attention, old code that needs it. A probe has its shim's name."""
 
+import itertools
 import types
 
 import pytest
@@ -157,3 +158,38 @@ def old_callers(folder):
 def replaced_forwards(folder):
     model = replace_attention(shipped(attn_implementation="sdpa"), object_attention)
     same_as_uncached(scenarios.greedy(model), scenarios.uncached(shipped()), [9, 1, 1, 1, 1])
+
+
+def flash_method(folder):
+    model, (rows, held, new) = shipped("Mistral", sliding_window=3), (2, 7, 2)
+    query, key, value = torch.randn(rows, new, 4, 8), *torch.randn(2, rows, held, 2, 8)
+    padding = torch.ones(rows, held + 5, dtype=torch.long)  # it still counts five evicted tokens
+    padding[0, :9] = 0
+    for mask, slides in ((None, False), (None, True), (padding, False), (padding, True)):
+        attend = model.model.layers[0].self_attn._flash_attention_forward
+        got = attend(query, key, value, mask, new, use_sliding_windows=slides)
+        for row, token in itertools.product(range(rows), range(new)):
+            last = held - new + token
+            seen = slice(max(last - 3 if slides else 0, 4 if mask is not None and row == 0 else 0), last + 1)
+            keys, values = (each[row, seen].repeat_interleave(2, 1).transpose(0, 1) for each in (key, value))
+            close(got[row, token], ((query[row, token, :, None] @ keys.mT / 8**0.5).softmax(-1) @ values)[:, 0])
+
+
+def hook_keywords(folder):
+    model, cache, seen = shipped("Qwen3"), transformers.DynamicCache(), []
+
+    def look(module, args, kwargs, *output):
+        assert kwargs["past_key_value"] is kwargs["past_key_values"] is cache
+        seen.append(kwargs["cache_position"].tolist())
+
+    def evict(module, args, kwargs, output):
+        layer = kwargs["past_key_value"].layers[module.layer_idx]
+        layer.keys, layer.values = layer.keys[:, :, -3:], layer.values[:, :, -3:]
+
+    for layer in model.model.layers:
+        layer.self_attn.register_forward_hook(evict, with_kwargs=True)
+    model.model.layers[1].self_attn.register_forward_pre_hook(look, with_kwargs=True)
+    model.model.layers[1].self_attn.register_forward_hook(look, with_kwargs=True)
+    model(tokens(5), past_key_values=cache)
+    model(tokens(1), past_key_values=cache)
+    assert seen == [[0, 1, 2, 3, 4]] * 2 + [[3]] * 2

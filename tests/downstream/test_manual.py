@@ -1,5 +1,6 @@
-"""docs/downstream.md lists the shims as they are, and its examples run."""
+"""docs/downstream.md tells the truth: its examples run."""
 
+import json
 import re
 import shlex
 
@@ -10,6 +11,7 @@ from test_run_command import ROOT, python
 
 import kvcompat
 from kvcompat.adapters.release import within
+from kvcompat.cli import main
 from kvcompat.downstream.shims.registry import SHIMS
 
 MANUAL = (ROOT / "docs" / "downstream.md").read_text(encoding="utf-8")
@@ -17,9 +19,11 @@ SCRIPT, *SNIPPETS = re.findall(r"^```python\n(.*?)^```", MANUAL, re.MULTILINE | 
 COMMANDS = re.findall(r"^\$ (kvcompat .*)", MANUAL, re.MULTILINE)
 
 
-def test_each_shim_is_listed_with_its_releases_and_summary():
-    listed = re.findall(r"^\| `(\w+)` \| ([\d.]*) \| ([\d.]*) \| (.*) \|$", MANUAL, re.MULTILINE)
-    assert listed == [(s.name, s.since or "", s.before or "", s.apply.__doc__.splitlines()[0]) for s in SHIMS]
+def test_the_command_lists_each_shim(capsys):
+    assert main(["shims", "--json"]) == 0
+    listed = json.loads(capsys.readouterr().out)
+    assert [each["shim"] for each in listed] == [shim.name for shim in SHIMS]
+    assert all(each["what old code gets"].endswith(".") for each in listed)
 
 
 @pytest.mark.parametrize("snippet", SNIPPETS, ids=range(len(SNIPPETS)))

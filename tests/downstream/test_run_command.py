@@ -69,3 +69,25 @@ def test_bad_input(arguments, message, tmp_path):
     result = run(tmp_path, *arguments)
     assert result.returncode == 2
     assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    "first", ["import transformers", "from kvcompat import DynamicCache", "import transformers.utils"]
+)
+def test_install_waits_for_transformers_so_that_settings_may_follow_it(first, tmp_path):
+    code = f"""
+import os, sys, kvcompat
+kvcompat.install()
+assert not {{"torch", "transformers"}} & set(sys.modules)
+os.environ["HF_HOME"] = "elsewhere"
+{first}
+assert "__call__" in vars(sys.modules["transformers.modeling_utils"].PreTrainedModel)
+print(sys.modules["huggingface_hub.constants"].HF_HOME)
+"""
+    result = python(tmp_path, "-c", code)
+    assert result.stdout == "elsewhere\n", result.stderr
+
+
+def test_uninstall_before_the_import_leaves_nothing_waiting(tmp_path):
+    code = "import kvcompat\nwith kvcompat.install(): pass\nimport transformers as t\n"
+    assert python(tmp_path, "-c", code + "print('__call__' in vars(t.PreTrainedModel))").stdout == "False\n"

@@ -80,3 +80,20 @@ def test_install_restores_the_names_that_the_rules_count_on():
         classes = (transformers.LlamaForCausalLM, transformers.LlamaModel)
         missing += [name for name in methods if not any(hasattr(cls, name) for cls in classes)]
     assert missing == []
+
+
+@pytest.mark.skipif(INSTALLED < (5, 27), reason="the rules describe what the newest release gets back")
+def test_no_name_that_install_restores_is_reported():
+    def imports(module, name):
+        try:
+            exec(f"import {module}" if name == "." else f"from {module} import {name}", {"__name__": "script"})
+        except ImportError:
+            return False
+        return True
+
+    gone = {
+        ".".join(key).removesuffix(".."): key for key, removal in removals().items() if INSTALLED in removal.releases
+    }
+    reported = [key for name, key in gone.items() if key[1] != "*" and not (is_restored(name) or is_importable(name))]
+    with kvcompat.install():
+        assert reported and [key for key in reported if imports(*key)] == []

@@ -218,3 +218,80 @@ def test_many_files_are_fixed_without_torch_or_transformers():
 def test_the_manual_lists_every_rule():
     rows = re.findall(r"^\| (KV\d+) \| `([\w-]+)`", (ROOT / "docs/scan-and-fix.md").read_text("utf-8"), re.MULTILINE)
     assert rows == [(rule.code, rule.name) for rule in RULES]
+
+
+def test_a_clean_scan_says_what_it_cannot_see(capsys):
+    assert main(["scan", str(write("a.py", b"x = 1"))]) == 0
+    assert re.search(r"0 findings.*\n.*cannot see.*kvcompat compare", capsys.readouterr().err)
+
+
+def test_hard_links_stay_one_file_and_are_fixed_once(capsys):
+    os.link(write("a.py"), "b.py")
+    assert main(["fix", "."]) == 1
+    assert Path("a.py").samefile("b.py") and Path("b.py").read_bytes() == NEW
+    assert sorted(os.listdir()) == ["a.py", "b.py"] and "fixed 1 of 1 file" in capsys.readouterr().err
+
+
+def test_an_interrupted_write_to_a_linked_file_is_taken_back(monkeypatch):
+    os.link(path := write("a.py"), "b.py")
+    calls = iter([False, True, False])
+
+    def fsync(descriptor):
+        if next(calls):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(KeyboardInterrupt):
+        replace(path, OLD, NEW)
+    assert Path("b.py").read_bytes() == OLD
+
+
+def test_extended_attributes_are_kept():
+    path = write("a.py")
+    try:
+        os.setxattr(path, "user.label", b"kept")
+    except (AttributeError, OSError):
+        pytest.skip("this file system has none")
+    main(["fix", "."])
+    assert (path.read_bytes(), os.getxattr(path, "user.label")) == (NEW, b"kept")
+
+
+PIN = 'import kvcompat\n\nkvcompat.pin("4.37.2", __name__)\n'
+SETTINGS = '"""Doc."""\nfrom __future__ import annotations\nimport os\nos.environ["HF_HOME"] = "x"\n'
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("", PIN),
+        ("VERSION = 1", f"VERSION = 1\n\n{PIN}"),
+        (f"{SETTINGS}from .model import M\n", f"{SETTINGS}\n{PIN}\nfrom .model import M\n"),
+        (
+            "try:\r\n\timport x\r\nfinally: pass\r\n",
+            f"{PIN}\n".replace("\n", "\r\n") + "try:\r\n\timport x\r\nfinally: pass\r\n",
+        ),
+    ],
+)
+def test_pin_goes_into_the_outermost_package_that_uses_transformers(before, after):
+    write("requirements.txt", b"transformers==4.37.2")
+    init, model = write("src/old/__init__.py", before.encode()), write("src/old/model/__init__.py")
+    other = write("src/other/__init__.py", b"")
+    assert [main(["fix", "--pin", "."]) for _ in range(2)] == [1, 0]
+    assert (init.read_bytes().decode(), model.read_bytes(), other.read_bytes()) == (after, OLD, b"")
+    assert main(["fix", "--pin", "--release", "4.40.2", "src/old"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--pin", "old"], "name the release"),
+        (["--pin", "--release", '4.37")', "old"], "not a transformers release"),
+        (["--pin", "--release", "4.37", "scripts"], "holds no package"),
+        (["--release", "4.37", "old"], "needs --pin"),
+    ],
+)
+def test_pin_refuses(arguments, message, capsys):
+    init = write("old/__init__.py")
+    write("scripts/chat.py")
+    assert main(["fix", *arguments]) == 2
+    assert message in capsys.readouterr().err and init.read_bytes() == OLD

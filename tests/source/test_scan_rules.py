@@ -234,3 +234,22 @@ def test_installed_hides_only_what_install_restores():
 def test_pins(line, first_excluded):
     expected = [f"from {first_excluded}"] if first_excluded else []
     assert [str(found.releases) for found in pins_in_manifest([line])] == expected
+
+
+@pytest.mark.parametrize(
+    ("source", "lines"),
+    [
+        ("a = out.past_key_values\nb = a\nc = copy.deepcopy(b)\nc[0]", [4]),
+        (
+            "def f(out, on):\n    a = None\n    a, b = out['past_key_values'] if on else a, 1\n    return a[0], b[0]",
+            [4],
+        ),
+        ("class C:\n    def f(self): return self.held[0]\n    def g(self, o): self.held = o.past_key_values", [2]),
+        ("if (a := out.past_key_values):\n    for k, v in a: pass\n    a.seen_tokens", [2, 3]),
+        (DYNAMIC + "a = DynamicCache()\nb = a\nb[0]", [4]),
+        ("def f(out): a = out.past_key_values\ndef g(a): return a[0]", []),
+        ("a = len(out.past_key_values)\nb = a\na = b\nb[0]", []),
+    ],
+)
+def test_a_cache_is_followed_through_assignments(source, lines):
+    assert [found.at.line for found in scan(source)] == lines

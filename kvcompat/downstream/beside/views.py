@@ -19,8 +19,11 @@ PACKAGES = ("importlib", "pickle", "sys", "unittest")
 @cache
 def view(copy: PrivateCopy, module: ModuleType) -> ModuleType:
     changes = _changes(copy, module)
-    if changes is None:
-        return module
+    return module if changes is None else _changed(copy, module, changes)
+
+
+def _changed(copy: PrivateCopy, module: ModuleType, changes: dict[str, Any]) -> ModuleType:
+    """All other names are read from and written to the module itself."""
 
     class View(ModuleType):
         def __getattribute__(self, name: str) -> Any:

@@ -12,18 +12,13 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch.nn import functional
 from transformers import GenerationMixin, PreTrainedModel
 
 from kvcompat.downstream.comparison.seeding import seed_initialisation
+from kvcompat.downstream.comparison.summaries import summaries
 from kvcompat.downstream.comparison.trace import Event, Summary, encode
 from kvcompat.downstream.functions import is_third_party_module, traits
 from kvcompat.downstream.patches import Patches
-
-BLOCKS = 64  # a vector of floats is kept as the maximum, minimum and mean of this many parts
-_ROWS_AT_ONCE = 256
-# These follow from the other tensors, in a form that depends on the release.
-_BOOKKEEPING = ("beam_indices", "cache_position", "logits_to_keep", "num_items_in_batch")
 
 _lock = threading.Lock()
 _inside = threading.local()
@@ -37,13 +32,13 @@ def record(folder: str) -> None:
     patches.wrap(GenerationMixin, "generate", partial(_recorded, folder, "generate"))
 
 
-@torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+@torch.compiler.disable(recursive=False)  # type: ignore[no-untyped-call, untyped-decorator]
 def _recorded(folder: str, method: str, original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if getattr(_inside, method, False):
         return original(model, *args, **kwargs)
     # The arguments of `generate` reach the model, and are compared there.
     named = dict(zip(traits(model.forward).parameters, args, strict=False)) | kwargs if method == "forward" else {}
-    inputs = _summaries(named)
+    inputs = summaries(named)
     setattr(_inside, method, True)
     try:
         result = original(model, *args, **kwargs)
@@ -63,7 +58,7 @@ def _write(folder: str, method: str, model: Any, inputs: dict[str, Summary], res
     callers = [(code.co_filename, line) for module, code, line in frames if is_third_party_module(module)]
     file, line = next((each for each in callers if "site-packages" not in each[0]), ("<unknown>", 0))
     dtype = str(model.dtype).removeprefix("torch.")
-    event = Event(f"{type(model).__name__}.{method}", file, line, dtype, _checksum(model), inputs, _summaries(result))
+    event = Event(f"{type(model).__name__}.{method}", file, line, dtype, _checksum(model), inputs, summaries(result))
     with _lock, _trace_file(folder, os.getpid()).open("a", encoding="utf-8") as trace:
         trace.write(encode(event))
 
@@ -88,22 +83,3 @@ def _checksum(model: Any) -> float:
         plain = (each for each in model.parameters() if type(each) is torch.nn.Parameter and not each.is_meta)
         _checksums[model] = sum(float(each.detach().flatten()[:1024].float().square().sum()) for each in plain)
     return _checksums[model]
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _summaries(values: Mapping[str, Any]) -> dict[str, Summary]:
-    tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
-    return {name: _summary(each.detach()) for name, each in tensors.items() if name not in _BOOKKEEPING}
-
-
-def _summary(tensor: torch.Tensor) -> Summary:
-    shape = tuple(tensor.shape)
-    if not tensor.is_floating_point() or not tensor.numel():
-        return Summary(shape, tensor.cpu().long().numpy().copy())
-    rows = tensor.reshape(-1, shape[-1] if shape else 1)
-    blocks, parts = min(BLOCKS, rows.shape[1]), []
-    for chunk in rows.split(_ROWS_AT_ONCE):
-        chunk = chunk.float()
-        highest, lowest = (sign * functional.adaptive_max_pool1d(sign * chunk, blocks) for sign in (1, -1))
-        parts.append(torch.cat([highest, lowest, functional.adaptive_avg_pool1d(chunk, blocks)], 1).cpu())
-    return Summary(shape, torch.cat(parts).reshape(*shape[:-1], -1).numpy())

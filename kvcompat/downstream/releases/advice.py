@@ -18,6 +18,7 @@ from kvcompat.errors import CacheError
 REMOVED = {
     **dict.fromkeys(("evaluation_strategy", "dispatch_batches", "split_batches"), (4, 51)),
     "sharded_ddp": (4, 35),
+    "use_flash_attention_2": (4, 53),
 }
 _LANDMARKS = [(4, 57), (4, 47), (4, 44), (4, 40), (4, 36), (4, 31)]  # each lies just before a large change
 _ABOUT_A_NAME = (AttributeError, ImportError, KeyError, TypeError, ValueError)
@@ -76,7 +77,11 @@ def _concerns_transformers(error: BaseException) -> bool:
     subject = re.match(r"(?:type object )?'?(\w+)", message)
     names_a_class = subject is not None and _is_transformers_class(subject[1])
     if isinstance(error, AttributeError):
-        return names_a_class or _is_from_transformers(error.obj) or any(each.startswith("transformers.") for each in modules[-1:])
+        return (
+            names_a_class
+            or _is_from_transformers(error.obj)
+            or any(each.startswith("transformers.") for each in modules[-1:])
+        )
     inside = any(module.startswith("transformers.") for module in modules)
     return bool(_SIGNATURE.search(message)) and (inside or names_a_class)
 

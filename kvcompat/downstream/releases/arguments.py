@@ -7,7 +7,8 @@ from pathlib import Path
 
 def _split(arguments: Sequence[str]) -> tuple[list[str], str | None]:
     """The interpreter's own options, and the script if there is one."""
-    options, remaining = [], iter(arguments)
+    options: list[str] = []
+    remaining = iter(arguments)
     for argument in remaining:
         if not argument.startswith("-") or argument in ("-", "--"):
             return options, next(remaining, None) if argument == "--" else argument

@@ -57,7 +57,7 @@ def _expects_bos(model: Any, caller: FrameType) -> bool:
     saved_by = getattr(model.config, "transformers_version", None)
     if saved_by and traits(model.forward).is_third_party:
         return Version(saved_by) < _FIRST_WITHOUT
-    return environment_variables.RELEASE in os.environ  # `kvcompat run` declares the whole program old
+    return os.environ.get(environment_variables.RELEASE) == ""  # `kvcompat run` declares the whole program old
 
 
 @cache

@@ -43,9 +43,10 @@ def old_protocol(patches: Patches) -> None:
 def _generate(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     cls: Any = type(model)
     functions = [traits(getattr(owner, name, None)) for name in ("forward", *_OVERRIDDEN) for owner in (model, cls)]
-    functions.append(traits(vars(model.base_model).get("forward")))  # a wrapper, which may hand back tuples
-    third_party = [function for function in functions if function.is_third_party]
-    if all("cache" in function.parameters for function in third_party) or "_old_steps" in vars(cls):
+    is_old = any(function.is_third_party and "cache" not in function.parameters for function in functions)
+    inner = traits(vars(model.base_model).get("forward"))
+    edits_cache = inner.is_third_party and "past_key_values" in inner.names  # a wrapper, which may hand back tuples
+    if not (is_old or edits_cache) or "_old_steps" in vars(cls):
         return original(model, *args, **kwargs)
     _follow_config(model)
     # `generate` runs on a second object with the same attributes, so that threads can share the model.

@@ -11,8 +11,7 @@ from transformers import GenerationMixin
 from kvcompat.adapters.upstream import KEYWORD
 from kvcompat.downstream import eras
 from kvcompat.downstream.callers import calling_frame, takes_second_item, third_party_caller, values_unpacked
-from kvcompat.downstream.functions import traits
-from kvcompat.downstream.generation_steps import advance_positions
+from kvcompat.downstream.generation_steps import advance_positions, derive_positions
 from kvcompat.downstream.patches import Patches
 from kvcompat.downstream.tuples import carried, returned_cache
 
@@ -171,7 +170,7 @@ def _prepare(original: Any, model: Any, input_ids: Any, *args: Any, **kwargs: An
         kwargs.update(zip(_OLD_ORDER, args, strict=False))
         args = ()
     if third_party_caller() is not None:
-        _derive_positions(model, kwargs)
+        derive_positions(model, kwargs)
         if not args and not {"next_sequence_length", "is_first_iteration"} & set(kwargs):
             seen, new = _step(model, input_ids, kwargs)  # `generate` now tells the method this, and old callers do not
             kwargs.update(is_first_iteration=seen == 0, next_sequence_length=new if seen else None)
@@ -191,10 +190,3 @@ def _step(model: Any, input_ids: Any, kwargs: dict[str, Any]) -> tuple[int, int]
     wholes = () if model.config.is_encoder_decoder else (kwargs.get("attention_mask"), kwargs.get("inputs_embeds"))
     whole = next((each for each in wholes if each is not None and each.ndim < 4), input_ids)
     return seen, max(whole.shape[1] - seen, 1)
-
-
-def _derive_positions(model: Any, kwargs: dict[str, Any]) -> None:
-    mask = None if model.config.is_encoder_decoder else kwargs.get("attention_mask")
-    takes_positions = "position_ids" in traits(model.forward).parameters
-    if takes_positions and kwargs.get("position_ids") is None and mask is not None and mask.ndim == 2:
-        kwargs["position_ids"] = (mask.long().cumsum(-1) - 1).masked_fill(mask == 0, 1)

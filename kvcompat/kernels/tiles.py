@@ -18,8 +18,10 @@ SMALL_MASK = 2**16
 """Up to this many tokens x slots, one masked call is faster than two unmasked ones and their merge."""
 LONG_ROW = 2**23
 """From this many multiplications in a row's scores, a padded prompt is taken row by row."""
-MASKED_BLOCK, UNFUSED_BLOCK = 1024, 128
-"""The most queries in a tile that needs a mask, and in one whose scores are written to memory."""
+LONG_BLOCK, SHORT_BLOCK = 1024, 256
+"""The most queries in a tile that needs a mask. Long tiles compute faster, and short ones skip more hidden keys."""
+UNFUSED_BLOCK = 128
+"""The most queries in a tile whose scores are written to memory."""
 
 
 class Cut(NamedTuple):
@@ -53,8 +55,8 @@ class Planner:
     window: int | None
     has_lse: bool
     """Whether a fused kernel gives the log-sum-exp, without which a tile is best one call."""
-    unfused: bool
-    """Whether the scores will be written to memory."""
+    softmax_only: bool
+    """Whether there is neither a soft cap nor a sink."""
 
     def __post_init__(self) -> None:
         self.rows, _, self.tokens, _ = self.query.shape
@@ -92,12 +94,12 @@ class Planner:
         """The columns of each tile's queries."""
         floors, length = self.floors[rows], self.batch.length
         start, size = max(self.first_query, min(floors)), length
-        if self.unfused:
+        if not self.has_lse and (self.kv.spans or not self.softmax_only):
             size = UNFUSED_BLOCK
         elif self.window is not None:
-            size = min(max(self.window // 2, MASKED_BLOCK // 4), MASKED_BLOCK)
+            size = min(max(self.window // 2, SHORT_BLOCK), LONG_BLOCK)
         elif self.batch.non_pad_mask is not None or len(set(floors)) > 1 or (floors[0] < start and not self.has_lse):
-            size = MASKED_BLOCK
+            size = SHORT_BLOCK if length - min(floors) <= 2 * LONG_BLOCK else LONG_BLOCK
         count = -(-(length - start) // size)
         return list(pairwise(start + (length - start) * at // max(count, 1) for at in range(count + 1)))
 
@@ -132,7 +134,7 @@ class Planner:
         tile = Tile(rows, slice(start - self.first_query, stop - self.first_query), cuts)
         for at, cut in enumerate(cuts):
             evicted = cut.segment < tail and self.kv.spans[cut.segment].columns is not None
-            if cut.masked and self.tokens <= MASKED_BLOCK // 4 and not evicted:
+            if cut.masked and self.tokens <= SHORT_BLOCK and not evicted:
                 cuts[at] = cut._replace(bias=self.bias(tile, cut))
         return tile
 
@@ -150,8 +152,10 @@ class Planner:
         if self.batch.non_pad_mask is not None:
             real = self.batch.non_pad_mask.to(device)[tile.rows, None]
             visible = visible & real.take_along_dim(columns.clamp(0, self.batch.length - 1), 2)
-        # A hidden key's bias is finite, with room to spare, so that a cut which is all hidden merges as nothing.
-        hidden = torch.full((), torch.finfo(self.query.dtype).min / 4, dtype=self.query.dtype, device=device)
+        # With a finite bias, a cut that is all hidden merges as nothing. The CPU's SDPA is faster with an infinite one.
+        alone = len(tile.cuts) == 1 and self.softmax_only and self.query.is_cpu
+        lowest = -torch.inf if alone else torch.finfo(self.query.dtype).min / 4
+        hidden = torch.full((), lowest, dtype=self.query.dtype, device=device)
         bias, columns = torch.where(visible, 0.0, hidden)[:, :, None], columns[:, :, None]
         queries = torch.arange(tile.tokens.start, tile.tokens.stop, device=device)[:, None] + self.first_query
         if self.window is not None:

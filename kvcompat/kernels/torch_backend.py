@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from kvcompat.kernels import fused
 from kvcompat.kernels.fused import CALL_COST, FEW_TOKENS, SPLIT_FROM, Piece
-from kvcompat.kernels.tiles import ALL, Planner, Tile
+from kvcompat.kernels.tiles import ALL, SMALL_MASK, Planner, Tile
 from kvcompat.storage.batch import Batch
 from kvcompat.storage.codec import Plain
 from kvcompat.storage.span import SegmentedKV, Span
@@ -47,10 +47,10 @@ def attend(
     plan: tuple[bool, list[Tile]] | None = batch.plans.get(key)  # type: ignore[assignment]
     if plan is None:
         has_lse = softcap is None and not grad and fused.has_lse(query, value_width)
-        if spans and softmax_only and not has_lse and tokens > FEW_TOKENS and _is_one_run(kv, batch):
+        one_call = not has_lse or tokens * batch.length <= SMALL_MASK // 2
+        if spans and softmax_only and one_call and tokens > FEW_TOKENS and _is_one_run(kv, batch):
             return attend(query, _as_tail(kv), batch, scale, window)
-        unfused = not has_lse and (bool(spans) or not softmax_only)
-        plan = batch.plans[key] = has_lse, Planner(query, kv, batch, window, has_lse, unfused).tiles()
+        plan = batch.plans[key] = has_lse, Planner(query, kv, batch, window, has_lse, softmax_only).tiles()
     has_lse, tiles = plan
     whole = len(tiles) == 1 and tiles[0].rows == ALL and tiles[0].tokens.start == 0
 
@@ -88,7 +88,7 @@ def attend(
                 if cut.segment not in dense:
                     dense[cut.segment] = (not grad and span.plans.get(dtype)) or _read(span, dtype)  # type: ignore[assignment]
             if masked and bias is None:
-                bias = Planner(query, kv, batch, window, has_lse, False).bias(tile, cut)
+                bias = Planner(query, kv, batch, window, has_lse, softmax_only).bias(tile, cut)
             own_keys, own_values = dense[cut.segment]
             if not whole or cut.slots.start or (cut.slots.stop or batch.length) < own_keys.shape[2]:
                 own_keys, own_values = own_keys[cut.owners, :, cut.slots], own_values[cut.owners, :, cut.slots]

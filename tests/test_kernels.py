@@ -96,6 +96,16 @@ def test_a_prompt_takes_memory_in_proportion_to_its_tokens(options):
     assert largest(4096) <= 2.1 * largest(2048)
 
 
+def test_a_shared_ragged_span_needs_no_mask_for_each_token():
+    call, columns = plain_call(500, 0, starts=(0, 0), spans=(2000,), width=8), torch.arange(2000)
+    ragged = Span.of_runs(Plain(*torch.randn(2, 2000, 8)), (2000, 0), 2, 0, 2000, columns)
+    call = call._replace(kv=call.kv._replace(spans=(ragged,)))
+    with Watch() as watch:
+        dispatch.attend(*call)
+    assert watch.largest < 500 * 2000
+    check(dispatch.attend, call)
+
+
 def test_a_whole_prompt_is_one_causal_call(monkeypatch):
     calls = []
     monkeypatch.setattr("kvcompat.kernels.fused.sdpa", lambda *args, **rest: calls.append(rest) or sdpa(*args, **rest))

@@ -73,7 +73,7 @@ def merged(
             keys, values, bias, causal = piece
             owners, kv_heads = keys.shape[:2]
         fanout, group = rows // owners, heads // kv_heads
-        if causal or (bias is not None and bias.shape[2] > FEW_TOKENS):
+        if causal or (bias is not None and tokens > FEW_TOKENS):  # packing would copy the mask for each query
             fanout = 1
             part, part_lse = _unpacked(query, keys, values, bias, causal, scale, softcap, fused)
         else:

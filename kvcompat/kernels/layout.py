@@ -33,20 +33,12 @@ def planned(
     `plan_call` runs once for all the layers of a step, and `plan_span` once for a span, on its `SPAN_TENSORS`.
     """
     query, (spans, keys, values, shift), batch, scale, window, softcap, sinks = arguments
-    device, rows, heads = query.device, len(query), (values.shape[1], query.shape[3], values.shape[3])
+    device, shape, value_shape = query.device, query.shape, values.shape
     key = (
-        *(plan_call, query.shape, query.stride(), query.dtype, device, scale, window, softcap),
-        *(
-            keys.shape,
-            keys.stride(),
-            keys.dtype,
-            keys.device,
-            values.shape,
-            values.stride(),
-            values.dtype,
-            values.device,
-        ),
-        shift and (shift, spans[-1].stop),
+        (plan_call, scale, window, softcap, shift and (shift, spans[-1].stop)),
+        (shape, query.stride(), query.dtype, device),
+        (keys.shape, keys.stride(), keys.dtype, keys.device),
+        (value_shape, values.stride(), values.dtype, values.device),
         sinks is not None and (sinks.shape, sinks.stride(), sinks.dtype, sinks.device),
     )
     found: Any = batch.plans.get(key)
@@ -64,7 +56,7 @@ def planned(
             fits, place = _span_class(span, tensors), (span.heads, span.slots.keys.device)
             found = span.plans[plan_span] = fits, place, span.rows, fits and plan_span(span, tensors)
         own_class, place, owners, plan = found
-        if plan is None or place != (heads, device) or rows % owners:
+        if plan is None or place != ((value_shape[1], shape[3], value_shape[3]), device) or shape[0] % owners:
             return None
         if own_class not in shape_class:
             shape_class += (own_class,)

@@ -85,7 +85,7 @@ def attend(
             addresses.append(0 if tensor is None else tensor.data_ptr())
         records += _pack_segment(*addresses) + span.record
 
-    output = query.new_empty(plan.output_shape)
+    output = query.new_empty(*plan.output_shape)
     call = _pack_call(
         query.data_ptr(),
         output.data_ptr(),

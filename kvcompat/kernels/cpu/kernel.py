@@ -36,7 +36,7 @@ from kvcompat.kernels.cpu.simd import (
 
 SLOT_COST = 3
 """Fetching and converting a slot costs as much as attending to it with this many lanes."""
-SHARE_COST = 60_000
+SHARE_COST = 200_000
 """The least work, in lanes x slots x channels, that is worth another thread."""
 LOG2_E = math.log2(math.e)
 UNTOUCHED, LOWEST = -math.inf, -3e38
@@ -61,6 +61,7 @@ call_at, segment_at, team_at, job_at, lane_at = (
 )
 CALL_BYTES, SEGMENT_BYTES = records.CALL.dtype.itemsize, records.SEGMENT.dtype.itemsize
 TEAM_BYTES, JOB_BYTES, LANE_BYTES = _TEAM.itemsize, _JOB.itemsize, _LANE.itemsize
+STATE_FIELD = 8 * _LANE.names.index("state")
 malloc = types.ExternalFunction("malloc", types.int64(types.int64))
 free = types.ExternalFunction("free", types.void(types.int64))
 compiled = register_jitable(error_model="numpy", no_cfunc_wrapper=True)
@@ -122,6 +123,7 @@ def fill_packed(block, source, stride, bits, width, count, zeros, scales, kind, 
     for index in range(0, count * groups, LANES):
         store(spare + 4 * index, read_any(zeros, index, kind, count * groups - index))
         store(spare_scales + 4 * index, read_any(scales, index, kind, count * groups - index))
+    # The scales that the next block needs: a miss on them costs as much as unpacking.
     size = (count * groups if groups else width) * item_size(kind)
     products.prefetch(zeros + (size if groups else 2 * size), size)
     products.prefetch(scales + (size if groups else 2 * size), size)
@@ -278,7 +280,7 @@ def add_block(segment, values, first, count, width, block, table, lanes, weights
         store(at, full(0.0, LANES))
     ahead, fetch = source + BLOCK * stride, stride if stride <= 4 * width else 0
     for lane in range(0, lanes, TILE):
-        states, own, some = table + lane * LANE_BYTES + 8, weights + 4 * BLOCK * lane, min(lanes - lane, TILE)
+        states, own, some = table + lane * LANE_BYTES + STATE_FIELD, weights + 4 * BLOCK * lane, min(lanes - lane, TILE)
         products.accumulate(kind, some, states, LANE_BYTES, own, numbers, pitch, padded, count, ahead, fetch)
         fetch = 0
 

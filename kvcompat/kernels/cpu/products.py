@@ -126,7 +126,7 @@ def score(builder, kind, count, table, entry, scores, keys, pitch, width, slots,
                 for index in range(count):
                     _add_product(builder, sums[index * step + row], key, own[index])
         rows = [builder.load(each) for each in sums]
-        result = _sum_each(builder, rows + [ir.Constant(_VECTOR, ir.Undefined)] * (LANES - len(rows)))
+        result = _sum_each(builder, rows + [ir.Constant(_VECTOR, None)] * (LANES - len(rows)))
         for index in range(count):
             part = pick(builder, result, range(index * step, (index + 1) * step))
             builder.store(

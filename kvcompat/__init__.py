@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING
 from kvcompat.errors import CacheError as CacheError
 
 if TYPE_CHECKING:
-    from kvcompat.attention.attachment import detach as detach
-    from kvcompat.caches.attaching import attach as attach
+    from kvcompat.attaching.compressed import CompressedCache as CompressedCache
+    from kvcompat.attaching.models import attach as attach
+    from kvcompat.attaching.models import detach as detach
     from kvcompat.caches.base import Cache as Cache
-    from kvcompat.caches.compressed import CompressedCache as CompressedCache
+    from kvcompat.caches.base import stack as stack
     from kvcompat.caches.dynamic import DynamicCache as DynamicCache
     from kvcompat.caches.dynamic import OffloadedCache as OffloadedCache
     from kvcompat.caches.encoder_decoder import EncoderDecoderCache as EncoderDecoderCache
-    from kvcompat.caches.files import load as load
+    from kvcompat.caches.loading import load as load
     from kvcompat.caches.quantized import QuantizedCache as QuantizedCache
     from kvcompat.caches.repeat import DynamicCacheWithRepeat as DynamicCacheWithRepeat
     from kvcompat.caches.rolling import RollingCache as RollingCache
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Cache": "caches.base",
     "CacheError": "errors",
-    "CompressedCache": "caches.compressed",
+    "CompressedCache": "attaching.compressed",
     "DynamicCache": "caches.dynamic",
     "DynamicCacheWithRepeat": "caches.repeat",
     "EncoderDecoderCache": "caches.encoder_decoder",
@@ -48,23 +49,26 @@ _HOMES = {
     "SinkCache": "caches.rolling",
     "SlidingWindowCache": "caches.static",
     "StaticCache": "caches.static",
-    "attach": "caches.attaching",
+    "attach": "attaching.models",
     "checkpoint": "storage.journal",
-    "detach": "attention.attachment",
+    "detach": "attaching.models",
     "install": "downstream.installer",
-    "load": "caches.files",
     "pin": "downstream.pinning",
+    "load": "caches.loading",
+    "stack": "caches.base",
     "uninstall": "downstream.installer",
     "verify": "verification.verifier",
 }
 __all__ = sorted(_HOMES)
 
 
-def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'kvcompat' has no attribute {name!r}")
-    globals()[name] = value = getattr(import_module(f"kvcompat.{_HOMES[name]}"), name)
-    return value
+if not TYPE_CHECKING:  # so that a type checker reports a name that does not exist
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module 'kvcompat' has no attribute {name!r}")
+        globals()[name] = value = getattr(import_module(f"kvcompat.{_HOMES[name]}"), name)
+        return value
 
 
 def __dir__() -> list[str]:

@@ -1,6 +1,9 @@
 """Every private interface of torch that kvcompat uses. Each is probed for, and has a safe answer without it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
+from operator import attrgetter, is_not, itemgetter
 from typing import Any
 
 import torch
@@ -77,12 +80,14 @@ def mark_static_address(tensor: Tensor) -> None:
         mark(tensor)
 
 
-def is_compiled(module: torch.nn.Module) -> bool:
-    """Whether the module, or its `forward`, went through `torch.compile`."""
-    forward: Any = module.forward
-    while not hasattr(forward, "_torchdynamo_orig_callable") and hasattr(forward, "__wrapped__"):
-        forward = forward.__wrapped__
-    return hasattr(forward, "_torchdynamo_orig_callable") or getattr(module, "_compiled_call_impl", None) is not None
+def is_compiled(module: torch.nn.Module, forward: Any = None) -> bool:
+    """Whether the module, the `forward` that is set on it, or this other `forward`, went through `torch.compile`."""
+    for each in (vars(module).get("forward"), forward):
+        while each is not None and not hasattr(each, "_torchdynamo_orig_callable"):
+            each = getattr(each, "__wrapped__", None)
+        if each is not None:
+            return True
+    return vars(module).get("_compiled_call_impl") is not None
 
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
@@ -103,6 +108,26 @@ def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Tensor | None], dict
     if "_parameters" in state and "_buffers" in state:
         return state["_parameters"], state["_buffers"]
     return dict(module.named_parameters(recurse=False)), dict(module.named_buffers(recurse=False))
+
+
+def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
+    """Whether a buffer is saved with the weights."""
+    return buffer not in vars(module).get("_non_persistent_buffers_set", ())
+
+
+def structure(states: list[dict[str, Any]]) -> object:
+    """For the `vars` of modules, something that changes when a child or hook does, or a weight is written in place."""
+
+    def items(name: str) -> Iterator[Any]:
+        return chain.from_iterable(map(dict.values, filter(None, map(itemgetter(name), states))))
+
+    try:
+        hooks = [list(map(id, items(name))) for name in _HOOKS], [list(table) for table in hook_tables(None)]
+        weights = list(filter(partial(is_not, None), items("_parameters")))
+        writes = 0 if weights and weights[0].is_inference() else sum(map(attrgetter("_version"), weights))
+        return hooks, list(map(id, items("_modules"))), writes, weights and weights[0].dtype
+    except (KeyError, AttributeError, RuntimeError):
+        return object()  # which equals nothing
 
 
 def register_pytree(

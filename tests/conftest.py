@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from harness import Target
+from harness import COUNTED, Target
 
 import kvcompat
 
@@ -41,12 +41,22 @@ def target(request):
     return Target(device, getattr(torch, dtype))
 
 
+def counting_embedding(ids, weight, *args, embedding=torch.nn.functional.embedding, **kwargs):
+    if not torch.compiler.is_compiling():
+        for fed in COUNTED.get(id(weight), (None, ()))[1]:
+            fed.append(ids.numel())
+    return embedding(ids, weight, *args, **kwargs)
+
+
 @pytest.fixture(autouse=True)
-def defaults(request):
+def defaults(request, monkeypatch):
     torch.manual_seed(0)
+    COUNTED.clear()
+    monkeypatch.setattr(torch.nn.functional, "embedding", counting_embedding)
     with torch.no_grad(), warnings.catch_warnings():
         # The suite passes `past_key_values=`, the one name that every release takes.
         warnings.filterwarnings("ignore", message=".*past_key_values.*")
+        warnings.filterwarnings("error", message="kvcompat's")  # or a faulty kernel would hide behind torch's
         if request.config.getoption("--install") and request.path.parent.name == "tests":
             with kvcompat.install():
                 yield

@@ -138,10 +138,14 @@ def generates_right(model, ids, cache, reference=None, **options):
     return right.sequences
 
 
+COUNTED = {}
+"""For the id of an embedding's weight, the lists of `count_tokens`. conftest.py fills them, and empties this."""
+
+
 def count_tokens(model):
-    """A list that gets the number of tokens, over all rows, of each forward pass."""
-    fed = []
-    model.get_input_embeddings().register_forward_hook(lambda _, args, output: fed.append(args[0].numel()))
+    """A list that gets the number of tokens, over all rows, of each forward pass. A hook would switch reuse off."""
+    weight, fed = model.get_input_embeddings().weight, []
+    COUNTED.setdefault(id(weight), (weight, []))[1].append(fed)
     return fed
 
 

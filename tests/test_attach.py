@@ -142,8 +142,14 @@ def in_autocast(model, ids):
         return filled(model, ids, DynamicCache())
 
 
+def from_embeddings(model, ids):
+    cache = DynamicCache()
+    model.generate(inputs_embeds=torch.randn(1, 9, 32), past_key_values=cache, max_new_tokens=1)
+    return cache
+
+
 STALE = {
-    "embeddings": lambda model, ids: filled(model, None, DynamicCache(), inputs_embeds=torch.randn(1, 9, 32)),
+    "embeddings": from_embeddings,
     "mask": lambda model, ids: filled(model, ids, DynamicCache(), attention_mask=torch.arange(9)[None].ne(2).long()),
     "4d mask": lambda model, ids: filled(model, ids, DynamicCache(), attention_mask=torch.zeros(1, 1, 9, 9)),
     "positions": lambda model, ids: filled(model, ids, DynamicCache(), position_ids=torch.arange(9)[None] * 3),
@@ -275,9 +281,9 @@ def test_two_threads_share_one_model():
         same(got, generate(decoder(), ids, num_beams=2))
 
 
-def test_a_model_without_the_seam_runs_but_refuses_what_needs_it():
+def test_a_model_without_the_attention_interface_runs_but_refuses_what_needs_it():
     model = attached("Falcon", num_kv_heads=2, new_decoder_architecture=True)
-    if model._kvcompat_attachment.attentions:
+    if model.kvcompat.attention_config:
         pytest.skip("Falcon has the attention interface on this release")
     generates_right(model, tokens(300), DynamicCache(), num_beams=2)
     with pytest.raises(CacheError, match="attention interface"):

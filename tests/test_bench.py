@@ -8,7 +8,7 @@ from stand_ins import stand_ins
 
 from kvcompat.bench.workloads import WORKLOADS
 from kvcompat.cli import main
-from kvcompat.storage.growing import Growing
+from kvcompat.storage.growing import GrowingTail
 
 pytestmark = full
 
@@ -37,8 +37,8 @@ def test_speed(model, capsys):
 
 
 def test_a_wrong_cache_fails_the_run(model, capsys, monkeypatch):
-    right = Growing.append
-    monkeypatch.setattr(Growing, "append", lambda self, keys, values: right(self, keys, -values))
+    right = GrowingTail.append
+    monkeypatch.setattr(GrowingTail, "append", lambda self, keys, values: right(self, keys, -values))
     assert bench(capsys, model, *SMALL, "--only", "short", status=1)["rows"][0]["logits"] == "DIFFER"
 
 

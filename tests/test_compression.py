@@ -92,7 +92,7 @@ def test_h2o_accumulates_over_evictions():
         slots = torch.cat([cache.kept_positions(0)[0], fresh], 1) if cache else fresh
         weights = model(chunk, past_key_values=cache, output_attentions=True).attentions[0][0]
         total.scatter_add_(1, slots, weights.sum(1).unflatten(0, (2, 2)).mean(1))
-    close(cache.layers[0].store.body.scores.view(2, -1), total.gather(1, cache.kept_positions(0)[0]))
+    close(cache.layers[0].store.spans[0].scores.view(2, -1), total.gather(1, cache.kept_positions(0)[0]))
 
 
 def test_kvzip_scores_by_the_models_own_repetition():
@@ -100,8 +100,8 @@ def test_kvzip_scores_by_the_models_own_repetition():
     attentions = model(ids.repeat(1, 2), output_attentions=True).attentions
     cache = filled(model, ids, CompressedCache(model, budget=20))
     for layer, weights in zip(cache.layers, attentions, strict=True):
-        peaks, body = weights[0, :, 50:, :50].unflatten(0, (2, 2)).amax((1, 2)), layer.store.body
-        heads = torch.arange(2).repeat_interleave(torch.tensor(body.counts[0]))
+        peaks, body = weights[0, :, 50:, :50].unflatten(0, (2, 2)).amax((1, 2)), layer.store.spans[0]
+        heads = torch.arange(2).repeat_interleave(torch.tensor(body.lengths))
         close(body.scores, peaks[heads, body.columns.long()] / peaks.mean(1)[heads].sqrt())
 
 
@@ -197,7 +197,7 @@ def test_a_prompt_shorter_than_the_window_is_kept_whole():
         ({"keep": 0.5, "budget": 8}, "not both"),
         ({"budget": 0}, "budget"),
         ({"keep": 0.5, "method": "magic"}, "unknown method"),
-        ({"keep": 0.5, "bits": 3}, "bits"),
+        ({"keep": 0.5, "bits": 5}, "bits"),
         ({"keep": 0.5, "allocation": "magic"}, "allocation"),
     ],
 )

@@ -18,7 +18,7 @@ pytestmark = full
 def live_tensor_bytes():
     gc.collect()
     (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()  # it keeps up to 4,096 names alive
-    return kvcompat.storage.base.bytes_of(*(each for each in gc.get_objects() if type(each) is torch.Tensor))
+    return kvcompat.storage.tensors.bytes_of(*(each for each in gc.get_objects() if type(each) is torch.Tensor))
 
 
 @pytest.mark.slow

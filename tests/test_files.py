@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+import zlib
 
 import pytest
 import saved
@@ -112,7 +113,10 @@ def rewritten(path, change=lambda outline: None, **metadata):
         )
     change(outline)
     text = json.dumps(outline)
-    metadata = {"kvcompat": "1", "cache": text, "crc32": files._checksum(text, tensors), **metadata}
+    checksum = zlib.crc32(text.encode())
+    for tensor in tensors:
+        checksum = zlib.crc32(f"{tensor.dtype}{list(tensor.shape)}".encode() + tensor.numpy().tobytes(), checksum)
+    metadata = {"kvcompat": str(files.FORMAT), "cache": text, "crc32": f"{checksum:08x}", **metadata}
     save_file({str(index): tensor for index, tensor in enumerate(tensors)}, path, metadata)
 
 
@@ -123,7 +127,7 @@ DAMAGE = {
     "header claims": lambda path: path.write_bytes((2**60).to_bytes(8, "little") + b"{}"),
     "not a saved cache": lambda path: torch.save(torch.ones(2), path),
     "not a cache that kvcompat saved": lambda path: save_file({"weight": torch.ones(2)}, path),
-    "newer format 2": lambda path: rewritten(path, kvcompat="2"),
+    "newer format 3": lambda path: rewritten(path, kvcompat="3"),
     "description": lambda path: rewritten(path, lambda outline: outline.update({"class": "Other"})),
     "allocation": lambda path: rewritten(path, lambda outline: outline["settings"].update(max_cache_len=2**50)),
 }
@@ -142,13 +146,13 @@ def test_a_bad_file_is_refused_by_name(path, cause):
 @full
 def test_random_damage_is_refused_or_harmless(path):
     chance, original = random.Random(0), (saved.FOLDER / "keep-bits.safetensors").read_bytes()
-    right, refused = kvcompat.load(saved.FOLDER / "keep-bits.safetensors").layers[1].store.body.slots.read(), 0
+    right, refused = kvcompat.load(saved.FOLDER / "keep-bits.safetensors").layers[1].store.spans[0].slots.read(), 0
     for _ in range(300):
         data, start = bytearray(original), chance.randrange(len(original))
         data[start : start + chance.choice([0, 1, 1, 1, 50])] = chance.choice([chance.randbytes(1), b"9", b""])
         path.write_bytes(data)
         try:
-            got = kvcompat.load(path).layers[1].store.body.slots.read()
+            got = kvcompat.load(path).layers[1].store.spans[0].slots.read()
         except CacheError:
             refused += 1
         else:
@@ -158,20 +162,27 @@ def test_random_damage_is_refused_or_harmless(path):
 
 KILLED = """
 import os, sys, torch, kvcompat
-from kvcompat.caches import files
-def dies_midway(tensors, path, metadata):
-    path.write_bytes(b"half")
-    os._exit(9)
-files.save_file = dies_midway
-kvcompat.DynamicCache().save(sys.argv[1])
+if sys.argv[2] == "named":
+    vars(os).pop("O_TMPFILE", None)
+os.fsync = lambda descriptor: os._exit(9)
+cache = kvcompat.DynamicCache()
+cache.update(torch.ones(1, 1, 99, 8), torch.ones(1, 1, 99, 8), 0)
+cache.save(sys.argv[1])
 """
 
 
 @pytest.mark.slow
-def test_a_save_that_is_killed_leaves_the_old_file(path):
+@pytest.mark.parametrize("draft", ["unnamed", "named"])
+def test_a_save_that_is_killed_leaves_the_old_file_and_no_draft(path, draft, monkeypatch):
     filled(decoder(), tokens(6), DynamicCache()).save(path)
-    assert subprocess.run([sys.executable, "-c", KILLED, path], cwd=saved.FOLDER.parents[1]).returncode == 9
+    assert subprocess.run([sys.executable, "-c", KILLED, path, draft], cwd=saved.FOLDER.parents[1]).returncode == 9
     assert kvcompat.load(path).get_seq_length() == 6
+    if draft == "named" or not hasattr(os, "O_TMPFILE"):  # then a later save removes the draft
+        monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+        [left] = set(path.parent.iterdir()) - {path}
+        os.utime(left, (0, 0))
+        DynamicCache().save(path)
+    assert list(path.parent.iterdir()) == [path]
 
 
 def test_saving_over_a_file_keeps_its_mode_and_the_cache_loaded_from_it(path):

@@ -11,7 +11,18 @@ import kvcompat
 from kvcompat.adapters import release
 
 PACKAGE = Path(kvcompat.__file__).parent
-ORDER = ["cli", "bench", "verification", "downstream", "caches", "compression", "attention", "adapters", "kernels"]
+ORDER = [
+    "cli",
+    "bench",
+    "verification",
+    "downstream",
+    "attaching",
+    "caches",
+    "compression",
+    "reuse",
+    "adapters",
+    "kernels",
+]
 ORDER += ["storage"]
 SOURCES = {path.relative_to(PACKAGE): path.read_text(encoding="utf-8") for path in PACKAGE.glob("*/**/*.py")}
 

@@ -10,7 +10,6 @@ import torch
 from harness import close, decoder, full, static, step, tokens, uncached
 
 import kvcompat
-from kvcompat.storage import growing
 
 pytest.importorskip("hypothesis")
 from hypothesis import settings
@@ -22,7 +21,7 @@ LAYERS = 2
 
 @pytest.fixture(autouse=True)
 def small_thresholds(monkeypatch):
-    monkeypatch.setattr(growing, "WORTH_SHARING", 4)
+    monkeypatch.setattr("kvcompat.storage.layer.WORTH_SHARING", 4)
 
 
 def reloaded(cache):

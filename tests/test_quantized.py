@@ -36,7 +36,7 @@ def test_each_token_is_quantised_once():
     for _ in range(30):
         cache.update(*pair(1, width=6), 0)
     assert all(torch.equal(side[:, :, :15], before) for side, before in zip(cache[0], early, strict=True))
-    assert cache.layers[0].store.sides[0].length < 8
+    assert cache.layers[0].store.tail.length < 8
 
 
 def test_constant_and_huge_numbers_survive():
@@ -69,6 +69,6 @@ def test_the_arguments_of_transformers_classes():
     config = decoder().config
     caches = QuantizedCache("hqq", config, 2, 0, 0, 16, 5), QuantizedCache(old), QuantizedCache(cache_config=vars(old))
     assert {(each.nbits, each.q_group_size, each.residual_length) for each in caches} == {(2, 16, 5)}
-    for bad in ({"nbits": 3}, {"q_group_size": 0}, {"residual_length": -1}, {"groups": 2}):
+    for bad in ({"nbits": 5}, {"q_group_size": 0}, {"residual_length": -1}, {"groups": 2}):
         with pytest.raises(CacheError, match=next(iter(bad))):
             QuantizedCache(**bad)

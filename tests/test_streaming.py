@@ -85,7 +85,7 @@ def test_rotation_error_does_not_build_up(target):
         tokens(80).to(target.device),
     )
     cache = filled(model, ids[:, :20], SinkCache(8, 2))
-    cache.layers[0].store.counts[0] += 6 * 10**7  # as after that many more tokens; the ring stays where it was
+    cache.layers[0].store.tail.counts[0] += 6 * 10**7  # as after that many more tokens; the ring stays where it was
     for at in range(20, 80):
         got = step(model, ids[:, at : at + 1], cache)
     close(got, uncached(model, in_window(ids))[:, -1:], 1e-4 if target.dtype == torch.float32 else 0.03)

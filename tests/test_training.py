@@ -8,7 +8,7 @@ from harness import attached, close, decoder, full, static, step, tokens, uncach
 
 import kvcompat
 from kvcompat import CacheError, DynamicCache
-from kvcompat.storage.base import bytes_of
+from kvcompat.storage.tensors import bytes_of
 
 pytestmark = full
 KINDS = {

@@ -1,170 +1,187 @@
-"""`cache.layers[i]`: one of our storages, with the face of a transformers layer."""
+"""`cache.layers[i]`: one of our stores, with the interface of a transformers layer."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
 
-from kvcompat.adapters import upstream
+from kvcompat.adapters import namesakes
+from kvcompat.adapters.arguments import chosen_rows, crop_length, query_length, whole_number
 from kvcompat.errors import CacheError
 from kvcompat.storage import journal
-from kvcompat.storage.base import Pair, Rows, Store, check_pair
-from kvcompat.storage.fixed import Fixed
+from kvcompat.storage.fixed import FixedTail
+from kvcompat.storage.layer import LayerStore, dense
+from kvcompat.storage.tensors import Pair, Rows, check_pair
 
 
-def query_length(query: int | Tensor) -> int:
-    """Up to 5.3 `get_mask_sizes` gets the tokens' positions, and later their number."""
-    return query.shape[0] if isinstance(query, Tensor) and query.ndim else query  # type: ignore[return-value]
+class Layer:
+    """One layer of a kvcompat cache. Its tensors are (rows, kv_heads, tokens, head_dim)."""
 
-
-def crop_length(amount: int | Tensor, seen: int) -> int:
-    """The length that `crop(amount)` leaves."""
-    amount = whole_number(amount, "the argument of crop")
-    if amount == 0:
-        return 0 if upstream.ZERO_CROP_EMPTIES else seen
-    return amount if amount > 0 else max(seen + amount, 0)
-
-
-def whole_number(value: Any, name: str, least: int | None = None) -> int:
-    if (
-        isinstance(value, bool)
-        or not hasattr(value, "__index__")
-        or (torch.is_tensor(value) and value.is_floating_point())
-    ):
-        raise CacheError(f"{name} must be a whole number, not {value!r}")
-    if least is not None and value < least:
-        raise CacheError(f"{name} must be at least {least}, not {value}")
-    return int(value)
-
-
-def chosen_rows(indices: Any, rows: int) -> Rows:
-    """Indices, a boolean mask or a slice, checked against a batch of `rows`."""
-    try:
-        picks = torch.arange(rows)[indices.cpu() if isinstance(indices, Tensor) else indices]
-    except (IndexError, TypeError, RuntimeError) as error:
-        raise CacheError(f"these indices do not fit the cache's batch of {rows} rows: {error}") from None
-    if picks.ndim != 1 or not len(picks):
-        raise CacheError("rows are chosen by a one-dimensional list of at least one index; to drop all, use reset()")
-    on_device = isinstance(indices, Tensor) and indices.is_cuda
-    return Rows(picks.tolist(), picks.to(indices.device) if on_device else picks)
-
-
-def shorten(store: Store, length: int) -> None:
-    if length == 0:
-        store.reset()
-    elif length < store.seen:
-        store.truncate(length)
-
-
-def check_rollback(store: Store, length: int) -> None:
-    obstacle = store.obstacle(length) if 0 < length < store.seen else None
-    if obstacle:
-        raise CacheError(f"cannot roll back from {store.seen} to {length} tokens: {obstacle}")
-
-
-class Layer(upstream.DynamicLayer):  # type: ignore[misc]
     is_croppable = True
+    is_compileable = False
     supports_early_init = True
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: LayerStore) -> None:
+        self.store = store
 
-    @property
-    def store(self) -> Store:
+    def noted_store(self) -> LayerStore:
+        """The store, once gradient checkpointing has noted its state."""
         if journal.OPEN:
-            journal.touch(self._store)
-        return self._store
+            journal.touch(self.store, self.store.snapshot)
+        return self.store
 
     def __repr__(self) -> str:
-        return f"Layer({type(self._store).__name__.lower()}, tokens={self._store.seen}, window={self.sliding_window})"
+        return f"{type(self).__name__}(tokens={self.store.seen}, window={self.sliding_window})"
 
     @property
-    def keys(self) -> Any:
-        return self.store.tensor(0)
+    def keys(self) -> Tensor:
+        """The keys that the next token attends to; None before the first update."""
+        return cast(Tensor, self.noted_store().shown()[0])
 
     @keys.setter
-    def keys(self, tensor: Any) -> None:
-        self.store.assign(0, tensor)
+    def keys(self, tensor: Tensor) -> None:
+        self.noted_store().assign("keys", tensor)
 
     @property
-    def values(self) -> Any:
-        return self.store.tensor(1)
+    def values(self) -> Tensor:
+        """The values that go with `keys`."""
+        return cast(Tensor, self.noted_store().shown()[1])
 
     @values.setter
-    def values(self, tensor: Any) -> None:
-        self.store.assign(1, tensor)
+    def values(self, tensor: Tensor) -> None:
+        self.noted_store().assign("values", tensor)
 
     @property
     def is_initialized(self) -> bool:
-        return self.store.used
+        """Whether the layer has tensors."""
+        return any(self.noted_store().has())
 
     @is_initialized.setter
     def is_initialized(self, value: bool) -> None:
         """Code for transformers' layers sets this after it assigns tensors. Here it follows from them."""
 
     @property
-    def is_sliding(self) -> bool:
-        return self._store.window is not None
-
-    @property
-    def is_compileable(self) -> bool:
-        return isinstance(self._store, Fixed)
-
-    @property
     def sliding_window(self) -> int | None:
-        return self._store.window
+        """The window that the layer keeps, if it keeps only that."""
+        return self.store.tail.window
 
     @property
-    def cumulative_length(self) -> int:
-        return self.store.seen
+    def is_sliding(self) -> bool:
+        """Whether it has a `sliding_window`."""
+        return self.store.tail.window is not None
 
-    def __getattr__(self, name: str) -> Any:
-        if name in ("device", "dtype") and self.is_initialized:
-            return getattr(self.keys, name)
-        if name == "max_cache_len" and isinstance(self._store, Fixed):
-            return self._store.size
-        if name in ("batch_size", "max_batch_size") and isinstance(self._store, Fixed):
-            return self._store.max_rows or self._store.rows
-        raise AttributeError(f"a cache layer has no attribute {name!r}")
+    @property
+    def cumulative_length(self) -> int | Tensor:
+        """The tokens seen."""
+        return self.get_seq_length()
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            if name in ("device", "dtype") and self.is_initialized:
+                return getattr(self.keys, name)
+            raise AttributeError(f"a cache layer has no attribute {name!r}")
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor | None = None) -> None:
-        if isinstance(self._store, Fixed) and not self._store.used:
-            self._store.reserve(key_states, key_states if value_states is None else value_states)
+        """Allocate for tensors like these. Only a static layer has anything to do."""
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Pair:
+    def update(self, key_states: Tensor, value_states: Tensor, *args: object, **kwargs: object) -> Pair:
+        """Add keys and values to this layer alone, and return those that they attend to."""
         check_pair(key_states, value_states)
-        return self.store.update(key_states, value_states)
+        store = self.noted_store()
+        store.unshare()
+        first, kv = store.tail.first_visible(store.seen), store.append(key_states, value_states)
+        return dense(kv, first, store.seen) if kv.spans else (kv.keys, kv.values)
 
     def get_seq_length(self, cache_position: Tensor | None = None) -> int:
-        return self.store.seen
+        """The tokens seen, whatever was evicted."""
+        return self.noted_store().seen
 
-    def get_mask_sizes(self, query_length_: int | Tensor, /) -> tuple[int, int]:
-        return self.store.span(query_length(query_length_))
+    def get_mask_sizes(self, query: int | Tensor, /) -> tuple[int, int]:
+        """How many keys the next update returns, and the column of the first."""
+        return self.noted_store().tail.mask_sizes(query_length(query))
 
     def get_max_length(self) -> int | None:
-        return self._store.size if isinstance(self._store, Fixed) else self._store.window
+        """The most tokens that the layer holds; None if there is no limit."""
+        return self.sliding_window
 
-    get_max_cache_shape = get_max_length
+    def get_max_cache_shape(self) -> int | None:
+        """An older name of `get_max_length`."""
+        return self.get_max_length()
 
     def reset(self) -> None:
-        self.store.reset()
+        """Empty the layer."""
+        self.noted_store().reset()
+        self.store.editing().replaced_from = 0
 
     def crop(self, amount: int) -> None:
-        length = crop_length(amount, self.store.seen)
-        check_rollback(self.store, length)
-        shorten(self.store, length)
+        """Keep the first `amount` tokens or, if it is negative, drop that many from the end."""
+        store = self.noted_store()
+        length = crop_length(amount, store.seen)
+        if error := store.rollback_error(length):
+            raise CacheError(f"cannot roll back from {store.seen} to {length} tokens: {error}")
+        store.truncate(length)
+        store.editing().replaced_from = min(store.editing().replaced_from, length)
 
-    def batch_select_indices(self, indices: Any) -> None:
+    def batch_select_indices(self, indices: Tensor | Sequence[int] | slice) -> None:
+        """Keep these rows, in this order."""
         if self.store.rows:
-            self.store.select(chosen_rows(indices, self.store.rows))
+            self.noted_store().plan_select(chosen_rows(indices, self.store.rows))()
+            self.store.editing().moved_rows = True
 
     reorder_cache = batch_select_indices
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.store.select(Rows.repeated(self.store.rows, whole_number(repeats, "repeats", 1)))
+        """Repeat each row."""
+        self.batch_select_indices(Rows.repeated(self.store.rows, whole_number(repeats, "repeats", 1)).picks)
 
     def offload(self) -> None:
-        self.store.offload()
+        """Move to host memory until the next update."""
+        self.noted_store().to(torch.device("cpu"))
 
     def prefetch(self) -> None:
         """An offloaded layer comes back with its next update."""
+
+
+class DynamicLayer(Layer, namesakes.DynamicLayer):
+    """A layer of any cache but a static one."""
+
+
+class StaticLayer(Layer, namesakes.StaticLayer):
+    """A layer of a static cache. While it is empty, `keys` and `values` are its whole allocation."""
+
+    is_compileable = True
+
+    @property
+    def tail(self) -> FixedTail:
+        return cast(FixedTail, self.noted_store().tail)
+
+    @property
+    def max_cache_len(self) -> int:
+        """The slots that it has for each head."""
+        return self.tail.size
+
+    @property
+    def max_batch_size(self) -> int:
+        """The rows that it has room for."""
+        return self.tail.max_rows or len(self.tail.memory[0] if self.tail.memory else ())
+
+    batch_size = max_batch_size
+
+    @property
+    def cumulative_length(self) -> Tensor:
+        """The tokens seen, as the live tensor that exported modules write to."""
+        self.tail.length_is_newer = True
+        return self.tail.length
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor | None = None) -> None:
+        if not self.tail.memory:
+            self.tail.reserve(key_states, key_states if value_states is None else value_states)
+
+    def get_max_length(self) -> int | None:
+        return self.tail.size
+
+
+class StaticSlidingWindowLayer(StaticLayer, namesakes.StaticSlidingWindowLayer):
+    """A static layer that holds only its window."""

@@ -1,12 +1,20 @@
 """`key_cache` and `value_cache`: lists that read from and write to a cache's layers."""
 
 from collections.abc import Iterable, MutableSequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-from kvcompat.adapters.foreign import store_of
+from kvcompat.adapters.layer import Layer
+from kvcompat.adapters.upstream import StockLayer
 
-if TYPE_CHECKING:
-    from kvcompat.adapters.surface import Surface
+
+class LayerList(Protocol):
+    """What a `TensorList` needs of a cache. `name` is "keys" or "values"."""
+
+    layers: list[StockLayer]
+
+    def assign(self, index: int, name: str, tensor: object) -> None: ...
+
+    def drop_unused_layers(self) -> None: ...
 
 
 class _Placeholder:
@@ -32,18 +40,23 @@ else:
 class TensorList(_List):
     """It ends at the last layer that holds something, so `len(cache.key_cache) == layer_idx` means "append"."""
 
-    def __init__(self, cache: "Surface", side: int) -> None:
+    def __init__(self, cache: LayerList, name: str) -> None:
         super().__init__()
-        self._cache, self._side = cache, side
+        self._cache, self._name = cache, name
+
+    def _holds(self, layer: StockLayer) -> bool:
+        if isinstance(layer, Layer):  # reading its tensors may copy them
+            return layer.noted_store().has()[self._name == "values"]
+        return getattr(layer, self._name, None) is not None
 
     def __len__(self) -> int:
         layers = self._cache.layers
-        return next((end for end in range(len(layers), 0, -1) if store_of(layers[end - 1]).has(self._side)), 0)
+        return next((end for end in range(len(layers), 0, -1) if self._holds(layers[end - 1])), 0)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]
-        tensor = store_of(self._cache.layers[self._position(index)]).tensor(self._side)
+        tensor = getattr(self._cache.layers[self._position(index)], self._name, None)
         return [] if tensor is None else tensor  # the list API's mark for a skipped layer
 
     def _position(self, index: int) -> int:
@@ -58,7 +71,7 @@ class TensorList(_List):
             items[index] = value
             self.replace(items)
         else:
-            self._cache._assign(self._position(index), self._side, value)
+            self._cache.assign(self._position(index), self._name, value)
 
     def __delitem__(self, index: Any) -> None:
         items = list(self)
@@ -67,15 +80,15 @@ class TensorList(_List):
 
     def insert(self, index: Any, value: Any) -> None:
         if index >= len(self):
-            self._cache._assign(len(self), self._side, [] if value is None else value)
+            self._cache.assign(len(self), self._name, [] if value is None else value)
         else:
             self[index:index] = [value]
 
     def replace(self, items: Iterable[Any]) -> None:
         items = [[] if item is None else item for item in items]
         for index, item in reversed(list(enumerate(items + [None] * (len(self) - len(items))))):
-            self._cache._assign(index, self._side, item)
-        self._cache._drop_unused_layers()
+            self._cache.assign(index, self._name, item)
+        self._cache.drop_unused_layers()
 
     def copy(self) -> list[Any]:
         return list(self)

@@ -7,17 +7,10 @@ from typing import Any
 import torch
 import transformers
 
-from kvcompat.adapters import models, release
+from kvcompat.adapters import inputs, models, release
 from kvcompat.errors import CacheError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-
-
-def checked_device(name: str) -> torch.device:
-    try:
-        return torch.ones(1, device=name).add_(1).cpu().to(name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise CacheError(f"cannot use device {name!r}: {str(error).splitlines()[0]}") from error
 
 
 def tiny_model() -> Any:
@@ -68,7 +61,7 @@ class Calls:
 
     def __init__(self, model: Any) -> None:
         self.parameters = inspect.signature(model.forward).parameters
-        self.forward_keyword = models.cache_keyword(self.parameters) or "past_key_values"
+        self.forward_keyword = inputs.cache_keyword(self.parameters) or "past_key_values"
         self.generate_keyword = models.generate_keyword(self.forward_keyword)
 
     def cached(self, cache: Any) -> dict[str, Any]:
@@ -84,7 +77,7 @@ class Calls:
         return model.generate(**options)
 
     def last_logits(self, count: int = 1) -> dict[str, int]:
-        return {name: count for name in models.LAST_LOGITS if name in self.parameters}
+        return {name: count for name in inputs.LAST_LOGITS if name in self.parameters}
 
     def cache_position(self, start: int, stop: int, device: torch.device) -> dict[str, Any]:
         """For the releases whose static caches need to be told where to write."""

@@ -1,82 +1,61 @@
-"""How the installed release's models name their arguments, choose their attention, and generate."""
+"""Where the installed release's models keep their parts, and how its `generate` is told what to do."""
 
-import inspect
 import sys
-from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
-from torch import nn
-from transformers import PreTrainedModel, modeling_utils
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from kvcompat.adapters import release, upstream
+from kvcompat.adapters.inputs import signature_of
+from kvcompat.adapters.upstream import Config, Inputs, Model, StockCache
 
-CACHE_NAMES = ("past_key_values", "cache", "cache_params")
-LAST_LOGITS = ("logits_to_keep", "num_logits_to_keep")
 CACHE_MAKER = "_prepare_cache_for_generation"
 """The method by which `generate` puts a new cache into the dict that is its second argument."""
-RESUMES_CHUNKED_PREFILL = release.within("5.27")
-RESUMES_ASSISTED = release.within(before="5.2")
-"""Where these are False, that mode of `generate` feeds the whole prompt whatever the cache holds."""
-
-# Arguments of the attention interface that change the result, and that only the model's own attention applies.
-_BEYOND_SDPA = frozenset({"softcap", "s_aux", "head_mask", "position_bias", "output_attentions"})
-_PLAIN_SDPA = frozenset({"module", "query", "key", "value", "attention_mask", "dropout", "scaling", "is_causal"})
+STATIC_IMPLEMENTATIONS = ("static", "offloaded_static", "sliding_window", "hybrid", "hybrid_chunked")
+STATIC_IMPLEMENTATIONS += ("offloaded_hybrid", "offloaded_hybrid_chunked")  # type: ignore[assignment]
 
 
-def pretrained_models(root: nn.Module) -> list[Any]:
+def is_pretrained_model(module: object) -> bool:
+    return isinstance(module, PreTrainedModel)
+
+
+def pretrained_models(root: nn.Module) -> list[Model]:
     return [module for module in root.modules() if isinstance(module, PreTrainedModel)]
-
-
-def cache_keyword(parameters: Any) -> str | None:
-    named = [name for name in (upstream.KEYWORD, *CACHE_NAMES) if name in parameters]
-    open_ended = any(each.kind is each.VAR_POSITIONAL for each in parameters.values())
-    return named[0] if named else upstream.KEYWORD if open_ended else None
 
 
 def generate_keyword(forward_keyword: str | None) -> str:
     return upstream.KEYWORD if upstream.KEYWORD == "cache" else forward_keyword or upstream.KEYWORD
 
 
-def cache_left_to_forward(model: Any, generation_config: Any) -> Any:
+def generation_setting(model: Model, options: Inputs, name: str) -> Any:
+    """The value that `generate` will use, given its keyword arguments."""
+    configs = options.get("generation_config"), getattr(model, "generation_config", None)
+    found = options.get(name), *(getattr(config, name, None) for config in configs)
+    return next((value for value in found if value is not None), None)
+
+
+def prebuilds_masks(cache: StockCache) -> bool:
+    """Whether `generate` makes the step's mask of four axes, out of the padding mask, as it does for a static cache."""
+    return bool(cache.is_compileable if upstream.ASKS_MASK_SIZES else isinstance(cache, upstream.StaticCache))
+
+
+def decoder_modules(model: Model) -> list[nn.Module]:
+    """The modules of a model, but for those of the parts that take no cache, such as a vision tower."""
+    takes_none = [each for each in pretrained_models(model)[1:] if signature_of(type(each).forward).keyword is None]
+    apart = {id(module) for each in takes_none if len(pretrained_models(each)) == 1 for module in each.modules()}
+    return [module for module in model.modules() if id(module) not in apart]
+
+
+def cache_left_to_forward(model: Model, generation_config: Config) -> StockCache:
     """5.0's `generate` makes no default cache: the first forward pass would make this one."""
     left = release.within("5.0", "5.1") and generation_config.cache_implementation is None
     return upstream.DynamicCache(config=model.config) if left and model._supports_default_dynamic_cache() else None
 
 
-def register_attention(name: str, function: Callable[..., Any]) -> None:
-    functions = modeling_utils.ALL_ATTENTION_FUNCTIONS
-    if hasattr(functions, "register"):  # reaches the models that keep a table of their own
-        functions.register(name, function)
-    else:
-        functions[name] = function
-
-
-@cache
-def _forward_of(kind: Any) -> Any:
-    return inspect.unwrap(kind.forward)
-
-
-def uses_attention_interface(module: Any) -> bool:
-    code = getattr(_forward_of(module.__class__), "__code__", None)
-    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names and "config" in vars(module)
-
-
-def own_attention(module: Any, implementation: str) -> Any:
-    """The function that this attention module calls when nothing is attached."""
-    forward = _forward_of(module.__class__)
-    if implementation != "eager":
-        return forward.__globals__["ALL_ATTENTION_FUNCTIONS"][implementation]
-    return forward.__globals__[next(name for name in forward.__code__.co_names if "eager_attention" in name)]
-
-
-@cache
-def extras_of(function: Callable[..., Any]) -> frozenset[str] | None:
-    """The arguments that make `function` more than plain attention; None if it is not transformers' SDPA at all."""
-    if getattr(function, "__module__", None) != "transformers.integrations.sdpa_attention":
-        return None
-    return _BEYOND_SDPA | (frozenset(inspect.signature(function).parameters) - _PLAIN_SDPA)
+def implementation(config: Config) -> str:
+    return config._attn_implementation or "eager"
 
 
 def checkpointed_layers(root: nn.Module) -> tuple[list[nn.Module], list[nn.Module]]:
@@ -90,9 +69,29 @@ def checkpointed_layers(root: nn.Module) -> tuple[list[nn.Module], list[nn.Modul
     return flagged, layers
 
 
-def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    """This process's part of a weight under tensor parallelism."""
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+def readable_parts(module: nn.Module, name: str, tensor: Tensor) -> list[Tensor] | None:
+    """The plain tensors that hold a weight, which may be sharded, quantised or offloaded; None if there are none."""
+    if hasattr(tensor, "to_local"):
+        tensor = tensor.to_local()
+    if tensor.is_meta:  # accelerate loads it for each forward pass
+        hook = vars(module).get("_hf_hook")
+        maps = [each for each in getattr(hook, "hooks", [hook]) if getattr(each, "weights_map", None) is not None]
+        return [maps[0].weights_map[name]] if maps else None
+    if hasattr(tensor, "__tensor_flatten__"):
+        parts = [readable_parts(module, name, getattr(tensor, each)) for each in tensor.__tensor_flatten__()[0]]
+        return None if None in parts else [each for part in parts for each in part or ()]
+    if tensor.layout != torch.strided or tensor.is_quantized:
+        return None
+    scales = getattr(getattr(tensor, "quant_state", None), "absmax", getattr(tensor, "SCB", None))  # bitsandbytes
+    return [tensor.data] if scales is None else [tensor.data, scales]
+
+
+def output_layer(model: Model) -> nn.Module | None:
+    try:
+        layer: nn.Module | None = model.get_output_embeddings()
+    except (AttributeError, NotImplementedError):
+        return None
+    return layer
 
 
 def position_offsets(root: nn.Module) -> list[Any]:
@@ -100,14 +99,14 @@ def position_offsets(root: nn.Module) -> list[Any]:
     return [module for module in root.modules() if "rope_deltas" in vars(module)]
 
 
-def token_embeddings(model: Any) -> Any:
+def token_embeddings(model: Model) -> Any:
     try:
         return model.get_input_embeddings()
     except (AttributeError, NotImplementedError):
         return None
 
 
-def counts_tokens(cache: Any) -> bool:
+def counts_tokens(cache: StockCache) -> bool:
     """A cache of linear-attention layers alone does not, on most releases."""
     layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", None)
     idle = upstream.LinearLayer, upstream.DummyLayer

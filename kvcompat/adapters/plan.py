@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kvcompat.adapters import upstream
+from kvcompat.adapters.upstream import StockLayer
 from kvcompat.errors import CacheError
 
 _SLIDING = ("sliding_attention", "chunked_attention")
@@ -12,14 +13,18 @@ _PLAIN = ("DynamicLayer", "DynamicSlidingWindowLayer")
 
 
 class Planned(NamedTuple):
+    """One layer of a model, as far as its cache is concerned."""
+
     window: int | None = None
-    foreign: Any = None
+    native: StockLayer = None
     """transformers' own layer, if it holds more than keys and values."""
 
 
 def text_config(config: Any) -> Any:
     if not hasattr(config, "to_dict"):
         raise CacheError(f"config must be a model's config, such as model.config, not {type(config).__name__}")
+    if vars(config).get("is_encoder_decoder") and not {"decoder", "generator", "text_config"} & vars(config).keys():
+        return config  # transformers would make a deep copy, to give the decoder's sizes the usual names
     try:
         return config.get_text_config(decoder=True)
     except (AttributeError, TypeError):  # before 4.45
@@ -41,7 +46,7 @@ def layer_count(config: Any) -> int:
 
 def from_stock(layers: list[Any]) -> list[Planned]:
     return [
-        Planned(getattr(layer, "sliding_window", None)) if type(layer).__name__ in _PLAIN else Planned(foreign=layer)
+        Planned(getattr(layer, "sliding_window", None)) if type(layer).__name__ in _PLAIN else Planned(native=layer)
         for layer in layers
     ]
 
@@ -59,13 +64,13 @@ def plan(config: Any) -> list[Planned]:
 
 def static_plan(config: Any, max_cache_len: int) -> list[Planned]:
     layers = plan(config) or [Planned()] * layer_count(config)
-    foreign = [layer.foreign for layer in layers]
-    if any(each is not None for each in foreign):
+    native = [layer.native for layer in layers]
+    if any(each is not None for each in native):
         stock = upstream.StaticCache(config=config, max_cache_len=max_cache_len).layers
-        linear = [[isinstance(each, upstream.LinearLayer) for each in kind] for kind in (stock, foreign)]
+        linear = [[isinstance(each, upstream.LinearLayer) for each in kind] for kind in (stock, native)]
         if linear[0] != linear[1]:
             raise CacheError("this release has no static form of this model's layers; upgrade, or use DynamicCache")
-        return [mine if mine.foreign is None else Planned(foreign=its) for mine, its in zip(layers, stock, strict=True)]
+        return [mine if mine.native is None else Planned(native=its) for mine, its in zip(layers, stock, strict=True)]
     return layers
 
 
@@ -94,23 +99,39 @@ def has_chunked_attention(config: Any) -> bool:
     return bool(getattr(text_config(config), "attention_chunk_size", None))
 
 
+def has_position_bias(config: Any) -> bool:
+    """Whether the model adds a bias for each column to its scores, as ALiBi and T5 do, or may for all we know."""
+    settings = vars(text_config(config))
+    return bool(settings.get("alibi")) or not any("rope" in name or "rotary" in name for name in settings)
+
+
 def cuts_its_masks(config: Any) -> bool:
     """Whether this is Gemma 2 or its kin up to 4.52, whose sliding layers cut the mask to one window."""
     return not upstream.ASKS_MASK_SIZES and getattr(text_config(config), "cache_implementation", None) == "hybrid"
 
 
-def stable_positions(config: Any) -> float:
-    """Up to this length, a key does not depend on how long the text is: past it, some rotary embeddings rescale."""
+def _rescaling(config: Any) -> tuple[str, float]:
     config = text_config(config)
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     for each in (rope, *(value for value in rope.values() if isinstance(value, dict))):
         kind = str(each.get("rope_type") or each.get("type"))
         if "dynamic" in kind:
-            return float(config.max_position_embeddings)
+            return "dynamic", float(config.max_position_embeddings)
         if kind in ("longrope", "su"):
             name = "original_max_position_embeddings"
-            return float(each.get(name) or getattr(config, name, config.max_position_embeddings))
-    return float("inf")
+            return "longrope", float(each.get(name) or getattr(config, name, config.max_position_embeddings))
+    return "", float("inf")
+
+
+def stable_positions(config: Any) -> float:
+    """Up to this length, a key does not depend on how long the text is: past it, some rotary embeddings rescale."""
+    return _rescaling(config)[1]
+
+
+def longrope_switch(config: Any) -> float:
+    """A text longer than this has other rotary frequencies in all its tokens, so earlier keys no longer hold."""
+    kind, length = _rescaling(config)
+    return length if kind == "longrope" else float("inf")
 
 
 def has_special_layers(config: Any) -> bool:

@@ -13,13 +13,8 @@ from kvcompat.adapters import conversion, upstream
 Method = Callable[..., Any]
 
 
-def options_of(cache_kwargs: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """What a model passes beside the tensors: a dict up to 5.3, nothing up to 5.23, and then `kwargs=`."""
-    options = cache_kwargs if isinstance(cache_kwargs, dict) else kwargs.get("kwargs")
-    return options or {}
-
-
 def adapt(cls: type) -> None:
+    """Wrap the methods that `cls` defines with the signature of an older release."""
     for name, adapter in (("update", _old_update), ("crop", _old_crop), ("get_mask_sizes", _old_mask_sizes)):
         if inspect.isfunction(method := vars(cls).get(name)):
             setattr(cls, name, adapter(method, list(inspect.signature(method).parameters.values())[1:]))
@@ -36,13 +31,13 @@ def _old_update(update: Method, parameters: list[inspect.Parameter]) -> Method:
     @wraps(update)
     def adapted(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = [*args, *(kwargs.pop(name, None) for name in names[len(args) : 4])]
-        passed_on = {"kwargs": kwargs.pop("kwargs", None)}
+        passed_on = kwargs.pop("kwargs", None)  # models pass a dict up to 5.3, nothing up to 5.23, and then this
         if len(names) == 3:
             return update(self, *given[:3])
         keys, _, layer_idx, options = given[:4]
-        options = dict(options_of(options, passed_on))
+        options = dict(options if isinstance(options, dict) else passed_on or {})
         if options.get("cache_position") is None and isinstance(keys, Tensor) and keys.ndim > 1:
-            start = self._step_start(layer_idx)
+            start = self.kv_state.passes.start_of(layer_idx, self.get_seq_length(layer_idx))
             options["cache_position"] = start + torch.arange(keys.shape[-2], device=keys.device)
         return update(self, *given[:3], options, *given[4:], **kwargs)
 

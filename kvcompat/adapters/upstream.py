@@ -1,26 +1,36 @@
 """transformers' own cache classes, and the facts about the installed release that the other adapters act on."""
 
 import inspect
-from typing import Any
+from typing import Any, TypeAlias
 
 from transformers import cache_utils
 
 from kvcompat.adapters.release import within
 
+# Objects of transformers, whose annotations describe one release while this code runs on all of them.
+Model: TypeAlias = Any
+Config: TypeAlias = Any
+Output: TypeAlias = Any
+Tokenizer: TypeAlias = Any
+StockCache: TypeAlias = Any
+StockLayer: TypeAlias = Any
+Inputs: TypeAlias = dict[str, Any]
+"""The keyword arguments of a model's `forward` or `generate`, or those that it passes on to `update`."""
 
-def _class(name: str) -> Any:
-    """The class of that name, or an empty base where the release has none."""
+
+def stock_class(name: str) -> Any:
+    """The class of that name, or an empty one where the release has none."""
     return getattr(cache_utils, name, None) or type(name, (), {})
 
 
 Cache: Any = cache_utils.Cache
 DynamicCache: Any = cache_utils.DynamicCache
-EncoderDecoderCache: Any = _class("EncoderDecoderCache")
-StaticCache: Any = _class("StaticCache")
-DynamicLayer: Any = _class("DynamicLayer")
-AttentionLayer: Any = _class("CacheLayerMixin")
-LinearLayer: Any = _class("LinearAttentionCacheLayerMixin")
-DummyLayer: Any = _class("DummyLayer")
+EncoderDecoderCache = stock_class("EncoderDecoderCache")
+StaticCache = stock_class("StaticCache")
+DynamicLayer = stock_class("DynamicLayer")
+AttentionLayer = stock_class("CacheLayerMixin")
+LinearLayer = stock_class("LinearAttentionCacheLayerMixin")
+DummyLayer = stock_class("DummyLayer")
 
 ASKS_MASK_SIZES = hasattr(Cache, "get_mask_sizes")
 """From 4.53 models ask the cache how wide a mask to build. Before, they cut a wide mask to the keys they get."""
@@ -31,5 +41,7 @@ ZERO_CROP_EMPTIES = within(before="5.14")
 KEYWORD = "cache" if within("5.24") else "past_key_values"
 """The name under which the release passes a cache."""
 
-# Up to 4.52 Gemma 2 and its kin size their masks by the cache only if it is a HybridCache.
-HybridCache: Any = type("HybridCache", (), {}) if ASKS_MASK_SIZES else _class("HybridCache")
+
+def initialization_tensors(layer: StockLayer) -> int:
+    """`lazy_initialization` takes keys alone on 4.x, and values too from 5.0."""
+    return len(inspect.signature(layer.lazy_initialization).parameters)

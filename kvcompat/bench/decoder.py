@@ -11,10 +11,10 @@ from torch import Tensor
 
 import kvcompat
 from kvcompat.adapters import loading, release
-from kvcompat.adapters.foreign import Foreign, parts_of_stock
+from kvcompat.adapters.native import parts_of_stock
 from kvcompat.bench.machine import clock
 from kvcompat.bench.workloads import Workload
-from kvcompat.storage.base import Pair
+from kvcompat.storage.tensors import Pair
 from kvcompat.verification.trial import distance
 from kvcompat.verification.verifier import TOLERANCES
 
@@ -62,10 +62,7 @@ class Bench:
                 .repeat_interleave(copies, 0)
                 for side in pair
             )
-            if isinstance(cache, kvcompat.CompressedCache):
-                cache.layers[index].update(keys, values)
-            else:
-                cache.update(keys, values, index, {"cache_position": torch.arange(max(held), device=keys.device)})
+            cache.update(keys, values, index, {"cache_position": torch.arange(max(held), device=keys.device)})
         return cache
 
     def contenders(self, workload: Workload) -> dict[str, Callable[[], Any]]:
@@ -84,8 +81,8 @@ class Bench:
             del stock["StaticCache"]
         if workload.compression is None:
             return {**stock, "ours": lambda: self.filled(kvcompat.DynamicCache(config=model.config), workload, 1)}
-        compressed = self.filled(kvcompat.CompressedCache(model, **workload.compression), workload, 1)
-        compressed._compress(None)
+        compressed = kvcompat.CompressedCache(model, **workload.compression)
+        model(self.prompts(workload)[0][:, :-1], **self.calls.cached(compressed), **self.calls.last_logits())
         return {**stock, "ours": lambda: copy.copy(compressed)}
 
     def run(self, workload: Workload, cache: Any) -> Run:
@@ -157,7 +154,7 @@ def supported(workload: Workload) -> bool:
 def _nbytes(cache: Any) -> int:
     if isinstance(cache, kvcompat.Cache):
         return cache.nbytes
-    return sum(Foreign(part).nbytes for part in parts_of_stock(cache))
+    return sum(part.nbytes for part in parts_of_stock(cache))
 
 
 def _agreement(ours: Run, stock: Run, tolerance: float) -> str:
@@ -172,4 +169,4 @@ def _agreement(ours: Run, stock: Run, tolerance: float) -> str:
 def context_of(model: Any, text: Tensor) -> list[Pair]:
     cache, calls = kvcompat.DynamicCache(), loading.Calls(model)
     model(text[None], **calls.cached(cache), **calls.last_logits())
-    return list(cache)
+    return [(layer.keys, layer.values) for layer in cache.layers]

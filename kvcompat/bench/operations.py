@@ -16,7 +16,7 @@ from kvcompat.adapters import loading
 from kvcompat.bench.decoder import context_of
 from kvcompat.bench.machine import seconds
 from kvcompat.compression.methods import METHODS
-from kvcompat.storage.base import Pair
+from kvcompat.storage.tensors import Pair
 
 SHORT, LONG, COMPRESSED = 128, 4000, 2000
 BEAMS = 4

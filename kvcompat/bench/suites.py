@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from tqdm import tqdm
 
-from kvcompat.adapters import loading, plan, release
+from kvcompat.adapters import arguments, loading, plan, release
 from kvcompat.bench import decoder, machine, needles, operations, prose, quality, stream, whisper
 from kvcompat.bench.workloads import WORKLOADS
 from kvcompat.errors import CacheError
@@ -26,7 +26,7 @@ def _model(args: Namespace, dtype: str | None, encodes: bool = False) -> Any:
     model = loading.pretrained(args.model, loading.DTYPES[dtype or "float32"])
     if hasattr(model.config, "num_mel_bins") != encodes or (model.config.is_encoder_decoder and not encodes):
         raise CacheError(f"this benchmark needs a {'Whisper' if encodes else 'decoder-only'} model, not {args.model}")
-    return model.to(loading.checked_device(args.device))
+    return model.to(arguments.checked_device(args.device))
 
 
 def _chosen(wanted: list[str] | None, known: Iterable[str]) -> list[str]:

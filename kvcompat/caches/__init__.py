@@ -1,1 +1,1 @@
-"""The public classes: a storage for each layer, and the operations on the whole."""
+"""The public classes. Each holds a `CacheState`, which has its layers, and a `Policy`, which says how they behave."""

@@ -2,279 +2,321 @@
 
 import copy
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from types import FrameType
-from typing import Any, NoReturn, TypeVar
+from typing import ClassVar, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 
-from kvcompat.adapters import callers, plan, upstream
-from kvcompat.adapters.foreign import Foreign, store_of
-from kvcompat.adapters.layer import Layer, check_rollback, shorten, whole_number
-from kvcompat.adapters.subclasses import options_of
-from kvcompat.attention.seam import Lossless
-from kvcompat.caches import contents, files, pytrees
-from kvcompat.caches.state import Layered
+from kvcompat import torch_private
+from kvcompat.adapters import callers, subclasses
+from kvcompat.adapters.arguments import checked_device, whole_number
+from kvcompat.adapters.layer import Layer
+from kvcompat.adapters.plan import Planned
+from kvcompat.adapters.upstream import Inputs, StockLayer
+from kvcompat.caches import contents, files, stacking
+from kvcompat.caches.policy import Policy
+from kvcompat.caches.state import CacheState
+from kvcompat.caches.transformers_api import TransformersAPI
 from kvcompat.errors import CacheError
+from kvcompat.reuse.codes import GIVEN, UNKNOWN
+from kvcompat.reuse.plan import Reuse
 from kvcompat.storage import journal
-from kvcompat.storage.base import Pair, Rows, State, Store, check_pair, check_rows
-from kvcompat.storage.growing import Growing
+from kvcompat.storage.layer import LayerStore
+from kvcompat.storage.tail import Commit
+from kvcompat.storage.tensors import Pair, check_pair, check_rows
 
 C = TypeVar("C", bound="Cache")
-Options = dict[str, Any]
 
 
-class Cache(Layered):
-    """A cache that keeps every token. Subclass it and override `update`, in the style of any release."""
+class Cache(TransformersAPI):
+    """A cache that keeps every token, and the base of your own: subclass it and override `update`.
 
-    _partner: "Cache | None" = None
-    """The cross-attention cache that must have the same rows as this one."""
-    _is_cross = False
+    Args:
+        layers: layers of transformers' own to use, in place of kvcompat's.
+        layer_class_to_replicate: a class of such layers, of which one is made for each layer of the model.
+        offloading: keep all but the current layer in host memory.
+        offload_only_non_sliding: with `offloading`, leave sliding layers on their device.
+
+    Example:
+        class Counting(kvcompat.Cache):
+            updates = 0
+
+            def update(self, keys, values, layer_idx, cache_kwargs=None):
+                self.updates += 1
+                return super().update(keys, values, layer_idx, cache_kwargs)
+    """
+
+    has_own_update: ClassVar[bool] = False
+    """Whether a subclass overrides `update`, so that nothing may be assumed about its contents."""
+    policy_class: ClassVar[Callable[..., Policy]] = Policy
+    """Makes `kv_policy` from saved settings. This is not a public interface."""
 
     def __init__(
         self,
-        layers: list[Any] | None = None,
-        layer_class_to_replicate: Any = None,
+        layers: list[StockLayer] | None = None,
+        layer_class_to_replicate: Callable[[], StockLayer] | None = None,
         offloading: bool = False,
         offload_only_non_sliding: bool = True,
     ) -> None:
+        if offloading:
+            self._configure(Policy(offloading=True, only_non_sliding=offload_only_non_sliding))
         if layers is not None:
-            self._plan = tuple(
-                plan.Planned(foreign=None if isinstance(each, Layer) else copy.deepcopy(each)) for each in layers
-            )
-            self.layers = layers
+            blanks = (None if isinstance(each, Layer) else copy.deepcopy(each) for each in layers)
+            self.kv_state.planned, self.layers = tuple(Planned(native=each) for each in blanks), layers
         if layer_class_to_replicate is not None:
             self.layer_class_to_replicate = layer_class_to_replicate
-        if offloading:
-            self.offloading, self.only_non_sliding = True, offload_only_non_sliding
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
-        if cls.__module__.startswith("kvcompat.caches"):
-            contents.KINDS[cls.__name__] = cls
-            pytrees.register(cls)
+        if cls.__module__.startswith(("kvcompat.caches", "kvcompat.attach")):
+            _register(cls)
+        else:
+            subclasses.adapt(cls)
+            cls.has_own_update |= str(cls.update.__module__).partition(".")[0] != "kvcompat"
+
+    def _configure(self, policy: Policy, planned: Iterable[Planned] = ()) -> None:
+        self.kv_policy, self.kv_state.make_layer = policy, policy.new_layer
+        self.kv_state.follow(list(planned))
+
+    # A step.
 
     def update(
         self,
         key_states: Tensor,
         value_states: Tensor,
         layer_idx: int,
-        cache_kwargs: Any = None,
-        *args: Any,
-        **kwargs: Any,
+        cache_kwargs: Inputs | None = None,
+        *args: object,
+        **kwargs: Inputs,
     ) -> Pair:
-        """Add a layer's new keys and values, and return those that its queries attend to."""
-        layers = self.layers
+        """Add a layer's new keys and values, and return those that its queries attend to.
+
+        Args:
+            key_states: (rows, kv_heads, tokens, head_dim).
+            value_states: the same, with a width of its own.
+            layer_idx: the layer, counted from 0.
+            cache_kwargs: what some releases' models pass along, such as `cache_position`.
+        """
+        state = self._state if journal.OPEN else self.kv_state
+        layers = state.layers
         if type(layer_idx) is not int or not 0 <= layer_idx < len(layers):
-            layer_idx = self._checked_index(layer_idx)
-        layer = layers[layer_idx] if layer_idx < len(layers) else self._new_layer(plan.Planned())
-        if not isinstance(layer, Layer):
-            self._fit_batch(key_states)
-            pair = Foreign(layer).update(key_states, value_states, *filter(None, [cache_kwargs]), *args, **kwargs)
-        elif torch.compiler.is_compiling():
-            pair = self._update(
-                layer.store, key_states, value_states, layer_idx, options_of(cache_kwargs, kwargs), None
-            )
+            layer_idx = state.checked_index(layer_idx)
+        if layer_idx < len(layers):
+            layer = layers[layer_idx]
         else:
-            frame = callers.model_frame()
-            self._admit(layer.store, key_states, value_states, layer_idx, frame)
-            pair = self._update(
-                layer.store, key_states, value_states, layer_idx, options_of(cache_kwargs, kwargs), frame
-            )
-            if self.offloading and not (self.only_non_sliding and layer.is_sliding):
-                layer.store.offload()
+            layer = self.layer_class_to_replicate() if self.layer_class_to_replicate else state.make_layer(None)
+        if isinstance(layer, Layer):
+            store, policy = layer.noted_store() if journal.OPEN else layer.store, self.kv_policy
+            if torch.compiler.is_compiling():
+                state.unrecorded = UNKNOWN
+            elif state.context is None or torch.is_grad_enabled() or key_states.shape[0] != store.tail.rows:
+                self._admit(state, store, key_states, value_states, layer_idx)
+            options = cache_kwargs if isinstance(cache_kwargs, dict) else kwargs.get("kwargs") or {}
+            pair = (state.step or policy).update(state, store, key_states, value_states, layer_idx, options)
+            if policy.offloading and not (policy.only_non_sliding and layer.is_sliding):
+                layer.offload()
+        elif hasattr(layer, "update"):
+            state.fit_batch(key_states)
+            state.touched_native = True
+            pair = layer.update(key_states, value_states, *filter(None, [cache_kwargs]), *args, **kwargs)
+        else:
+            raise CacheError("this is a linear-attention layer, which holds no keys and values; check the layer index")
         if layer_idx >= len(layers):
-            self.append_new_layers(layer_idx)
+            state.extend_to(layer_idx)
             layers[layer_idx] = layer
-        if self._counted is not None and layer_idx == 0 and not self._counts_itself():
-            self._counted += key_states.shape[2]
+        # A subclass may have added this step to `_seen_tokens` before it called us.
+        if state.counted is not None and layer_idx == 0 and not (self.has_own_update and state.counted == state.seen):
+            state.counted += key_states.shape[2]
         return pair
 
-    def _counts_itself(self) -> bool:
-        """Whether a subclass has already added this step to `_seen_tokens`, before it called our `update`."""
-        return self._customised and self._counted == Layered.get_seq_length(self)
-
-    def _admit(self, store: Store, keys: Tensor, values: Tensor, layer_idx: int, frame: FrameType | None) -> None:
-        """The checks that concern the whole cache."""
-        if self._trouble:
-            raise CacheError(self._trouble)
+    def _admit(self, state: CacheState, store: LayerStore, keys: Tensor, values: Tensor, index: int) -> None:
+        """The checks that an attached model would have made before its pass, and those of a new batch size."""
+        if state.invalid_reason:
+            raise CacheError(state.invalid_reason)
         if torch.is_grad_enabled():
-            journal.refuse_recomputation(self._born)
-        check_pair(keys, values)
-        if store.rows != keys.shape[0] and self._rows not in (0, keys.shape[0]):
-            self._grow(store, keys, values)
-        if frame is None:
+            journal.refuse_recomputation(state.born_in)
+        if type(keys) is not Tensor or type(values) is not Tensor or keys.ndim != 4 or keys.shape != values.shape:
+            check_pair(keys, values)
+        if store.tail.rows != keys.shape[0] and state.rows not in (0, keys.shape[0]):
+            self._grow(state, store, keys, values)
+        if state.context is not None:
             return
-        if self._loaded_layers:
-            self._check(callers.calling_config(frame), 0, 0)
-        if self._step is None:
-            self._seen_unattached()
-        if not self._customised and self._passes.finds_gap(layer_idx, store.seen, keys.shape[2]):
-            self._roll_back_to(store, layer_idx)
+        seen, passes = store.tail.seen, state.passes
+        if self.has_own_update or passes.enter(index, seen, keys.shape[2]):
+            state.caller = callers.calling_model(first_step=not seen)
+            if state.caller is not None:
+                state.check_loaded_shape(state.caller.config)
+                if state.unrecorded == GIVEN and index == 0:  # what is there already was put in by hand
+                    state.synced_record(seen)
+                state.unrecorded = UNKNOWN
+        elif index > passes.last_layer_before and state.caller and passes.is_gap(index, seen, keys.shape[2]):
+            self._roll_back_to(seen, index)
+
+    def _grow(self, state: CacheState, store: LayerStore, keys: Tensor, values: Tensor) -> None:
+        check_rows(1 if store.rows == 1 and self.kv_policy.grows_by_layer else state.rows, len(keys))
+        store.check(keys, values)
+        if not (self.kv_policy.grows_by_layer and store.rows == 1) or state.natives() or state.cross is not None:
+            for each in filter(None, (state, state.cross)):
+                each.fit_batch(keys)
 
     def get_usable_length(self, new_seq_length: int, layer_idx: int | None = 0) -> int:
-        """Old attention asks this before it updates, and would fail on a gap with an error of its own."""
-        store = self._attending(layer_idx) if layer_idx and not self._customised and callers.model_frame() else None
-        if layer_idx and store is not None and self._passes.is_gap(layer_idx, store.seen, new_seq_length):
-            self._roll_back_to(store, layer_idx)
+        """How many of the tokens seen will still be held beside `new_seq_length` more."""
+        # Old attention asks this before it updates, and would fail on a gap with an error of its own.
+        state, seen = self._state, self.get_seq_length(layer_idx)
+        unattached = state.caller is not None and state.context is None and not self.has_own_update
+        if layer_idx and unattached and state.passes.is_gap(layer_idx, seen, new_seq_length):
+            self._roll_back_to(seen, layer_idx)
         return super().get_usable_length(new_seq_length, layer_idx)
 
-    def _roll_back_to(self, store: Store, layer_idx: int) -> NoReturn:
-        self._abort(store.seen)
+    def _roll_back_to(self, seen: int, layer_idx: int) -> NoReturn:
+        state = self._state
+        state.touched_native = True
+        state.abort(seen)
         raise CacheError(
-            self._trouble
+            state.invalid_reason
             or f"an earlier forward pass stopped before layer {layer_idx}, or was that of a smaller model. The "
-            f"cache has been rolled back to the {store.seen} tokens that every layer holds; feed the rest again"
+            f"cache has been rolled back to the {seen} tokens that every layer holds; feed the rest again"
         )
 
-    def _grow(self, store: Store, keys: Tensor, values: Tensor) -> None:
-        """A one-row cache serves any batch: all its layers take the new rows together."""
-        check_rows(self._rows, len(keys))
-        store.check(keys, values)
-        self._fit_batch(keys)
-        if self._partner is not None:
-            self._partner._fit_batch(keys)
+    # The whole cache.
 
-    def _update(
-        self, store: Any, keys: Tensor, values: Tensor, index: int, options: Options, frame: FrameType | None
-    ) -> Pair:
-        width = self._cut_width(store, keys, options)
-        step, first = self._step, store.first(store.seen)
-        store.append(keys, values)
-        if store.body is not None and step is not None and step.seam and not (width or self.offloading):
-            pair: Pair = Lossless(store, first).deferred(keys, values, store.seen - first)
-            return pair
-        return store.read(max(store.seen - width, 0) if width else first)  # type: ignore[no-any-return]
+    def reset(self) -> None:
+        """Become as new."""
+        for state in self.kv_states():
+            state.reset()
+            state.last_reuse = None
 
-    def _cut_width(self, store: Store, keys: Tensor, options: Options) -> int:
-        """Up to 4.52, Gemma 2 and its kin name a layer's window here, and cut its mask to this many columns."""
-        window, tokens = options.get("sliding_window"), keys.shape[2]
-        if not window or upstream.ASKS_MASK_SIZES:
-            return 0
-        if tokens > 1 and store.seen and store.seen + tokens > window:
-            raise CacheError(
-                "on this release this model builds a wrong mask for several tokens that follow others past its "
-                "sliding window; feed them one at a time, or upgrade to transformers 4.53"
-            )
-        return int(max(tokens, window))
-
-    def _step_start(self, layer_idx: int) -> int:
-        """The column of the tokens that a subclass is being given, asked before its first layer has counted them."""
-        self._passes.finds_gap(layer_idx, self.get_seq_length(layer_idx), 0)
-        return self._passes.start
-
-    def _check(self, config: Any, rows: int, tokens: int) -> None:
-        if config is None or not self._loaded_layers:
-            return
-        store, layers = self._attending(0), plan.layer_count(config)
-        heads = store.heads[0] if isinstance(store, Growing) and store.rows else None
-        if (layers and not 0 <= layers - self._loaded_layers <= plan.idle_layers(config)) or (
-            rows and heads and heads not in plan.stored_heads(config, heads)
-        ):
-            raise CacheError(
-                f"the loaded cache has the shape of another model: {self._loaded_layers} layers"
-                f"{f' of {heads} key-value heads' if heads else ''}; use the model that filled it"
-            )
-        self._loaded_layers = 0
-
-    def _abort(self, seen: int) -> None:
-        stores = self._stores()
-        recurrent = seen and any(isinstance(store, Foreign) and store.rows for store in stores)
-        if recurrent and self._passes.start < seen and all(store.seen <= seen for store in stores):
-            return  # nothing was written
-        if recurrent or any(store.obstacle(seen) for store in stores if 0 < seen < store.seen):
-            self._trouble = "a forward pass was interrupted, and this cache cannot take it back; call reset()"
-        else:
-            self._shorten(seen)
-
-    def truncate(self, length: int) -> None:
-        """Keep the first `length` tokens. A rollback that cannot be exact is refused."""
-        length = whole_number(length, "length", 0)
-        removed = max(self.get_seq_length() - length, 0)
-        for store in self._stores() if length else ():
-            if not isinstance(store, Foreign):
-                check_rollback(store, length)
-            elif removed and (obstacle := store.obstacle(length)):
-                raise CacheError(f"cannot roll back to {length} tokens: {obstacle}")
-        for store in self._stores() if length else ():
-            if isinstance(store, Foreign):
-                store.remove(removed)
-        self._shorten(length)
-
-    def _shorten(self, length: int) -> None:
-        if not length:
-            Layered.reset(self)
-            return
-        if self._counted is not None and length < self.get_seq_length():
-            self._counted = length
-        for layer in self.layers:
-            if isinstance(layer, Layer):
-                shorten(layer.store, length)
-        self._history.truncate(length)
-
-    def _select(self, rows: Rows) -> None:
-        if self._history.length and len(self._history.codes()) == self._rows:
-            self._history.select(rows)
-        for store in self._stores():
-            store.select(rows)
+    def snapshot(self, keep: int = 0) -> Commit:
+        """A function that puts the cache back as it is now. This is not a public interface; see `temporary`."""
+        return self._snapshot(lambda state: state.snapshot(keep))
 
     @contextmanager
     def temporary(self: C) -> Iterator[C]:
-        """Whatever happens to the cache inside the block is undone at its end."""
-        before = self.snapshot()
+        """A block at whose end everything that happened to the cache inside it is undone.
+
+        Example:
+            with cache.temporary():
+                model.generate(**question, past_key_values=cache)
+        """
+        restore = self.snapshot()
         try:
             yield self
         finally:
-            self.restore(before)
+            restore()
+
+    @property
+    def last_reuse(self) -> Reuse | None:
+        """What the last `generate` of an attached model took from the cache: `reused`, `computed` and `reason`."""
+        return self.kv_state.last_reuse
+
+    def trust(self: C) -> C:
+        """Accept what the cache holds now under any model, hooks and adapters. Prompts must still match its tokens.
+
+        Example:
+            model(prompt, past_key_values=cache)
+            model.set_adapter("other")
+            model.generate(longer_prompt, past_key_values=cache.trust())
+        """
+        with self.kv_state.lock:
+            self._state.synced_record(self.get_seq_length()).trust()
+        return self
 
     def detach(self: C) -> C:
-        """Cut what is cached from the autograd graph, for truncated backpropagation."""
-        for store in self._stores():
-            store.detach()
+        """Cut what is cached from the autograd graph, for truncated backpropagation. Returns the cache."""
+        for state in self.kv_states():
+            for layer in state.every_layer():
+                layer.detach()
+        return self
+
+    def to(self: C, device: torch.device | str | torch.dtype | None = None, dtype: torch.dtype | None = None) -> C:
+        """Move the cache in place, as a module's `to` does, and return it. It keeps its record of tokens.
+
+        Args:
+            device: where to keep the tensors. A dtype may be given here too.
+            dtype: a floating-point type for the keys and values.
+        """
+        device, dtype = (None, device) if isinstance(device, torch.dtype) else (device, dtype)
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise CacheError(f"dtype must be a floating-point type, such as torch.bfloat16, not {dtype!r}")
+        target = None if device is None else checked_device(device)
+        for state in self.kv_states():
+            with state.lock:
+                for layer in state.every_layer():
+                    layer.to(target, dtype)
         return self
 
     @property
     def nbytes(self) -> int:
         """The memory that the layers hold: keys and values, with their scales, indices and spare capacity."""
-        return sum(store.nbytes for store in self._stores())
+        return sum(layer.nbytes for state in self.kv_states() for layer in state.every_layer())
 
     def __repr__(self) -> str:
-        settings = "".join(f"{name}={value!r}, " for name, value in self._shown_settings().items())
-        contents = f"layers={len(self)}, rows={self._rows}, tokens={self.get_seq_length()}, nbytes={self.nbytes:,}"
-        return f"{type(self).__name__}({settings}{contents})"
+        settings = self.kv_policy.settings(self.kv_state).items()
+        shown = "".join(f"{name}={value!r}, " for name, value in settings if not isinstance(value, list | None))
+        held = f"layers={len(self)}, rows={self.kv_state.rows}, tokens={self.get_seq_length()}, nbytes={self.nbytes:,}"
+        return f"{type(self).__name__}({shown}{held})"
 
-    def _shown_settings(self) -> State:
-        return {name: value for name, value in self._settings().items() if isinstance(value, int | float | str)}
+    # Copies and files.
 
-    def _settings(self) -> State:
-        """What `_configure` needs to make an empty cache of this kind."""
-        return {"offloading": True, "only_non_sliding": self.only_non_sliding} if self.offloading else {}
+    def _copied(self: C, copy_store: Callable[[LayerStore], LayerStore]) -> C:
+        twin = object.__new__(type(self))
+        twin.__dict__ = self._own_attributes() | {"kv_state": self._state.copied(copy_store)}
+        vars(twin).pop("update", None)  # a wrapper of this object's method would write to this object
+        return twin
 
-    def _configure(self, settings: State) -> None:
-        Cache.__init__(self, None, None, settings.get("offloading", False), settings.get("only_non_sliding", True))
+    def __copy__(self: C) -> C:
+        """An independent cache. A long text is shared until one of the two needs it as a tensor."""
+        return self._copied(LayerStore.clone)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """A cache that transformers pickled has `key_cache` and `value_cache`, which go through their setters."""
+        lists = {name: state[name] for name in ("key_cache", "value_cache", "layers") if name in state}
+        self.__dict__.update({name: value for name, value in state.items() if name not in lists})
+        for name, value in lists.items():
+            setattr(self, name, value)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the cache for `kvcompat.load`. The file is replaced whole or not at all."""
-        files.save(self, path)
+        """Write the cache to a safetensors file for `kvcompat.load`. The file is replaced whole or not at all."""
+        if self.has_own_update:
+            raise CacheError(f"{type(self).__name__} has an update of its own, which a file cannot hold; use pickle")
+        with self.kv_state.lock:
+            files.write(self._description(for_export=False), path)
+
+    def _description(self, for_export: bool) -> contents.Tree:
+        kind = next(each.__name__ for each in type(self).__mro__ if CLASSES.get(each.__name__) is each)
+        return {"class": kind, **contents.describe(self._state, self.kv_policy, for_export)}
+
+    @classmethod
+    def _from_description(cls: type[C], tree: contents.Tree) -> C:
+        cache = cls.__new__(cls)
+        cache._configure(cls.policy_class(**tree["settings"]))
+        contents.fill(cache.kv_state, tree)
+        return cache
+
+    # Other forms.
 
     @classmethod
     def from_legacy_cache(
-        cls: type[C], past_key_values: Iterable[Any] | None = None, num_hidden_layers: Any = None
+        cls: type[C], past_key_values: Iterable[Sequence[Tensor]] | None = None, num_hidden_layers: int | None = None
     ) -> C:
+        """A cache of the (keys, values) of each layer. An attached model takes them for its next prompt's start."""
         cache = cls()
         cache._fill(() if past_key_values is None else past_key_values)
         return cache
 
-    def _fill(self, layers: Iterable[Any]) -> None:
+    def _fill(self, layers: Iterable[Sequence[Tensor]]) -> None:
         for index, layer in enumerate(layers):
             if not isinstance(layer, tuple | list | Tensor) or len(layer) not in (2, 3):
                 raise CacheError("each layer must be (keys, values); for four tensors a layer, use EncoderDecoderCache")
             if isinstance(layer[0], Tensor) and layer[0].ndim > 1:
                 self.update(layer[0], layer[1], index)
+        if isinstance(layers, Cache) and (seen := layers.get_seq_length()) == self.get_seq_length():
+            self.kv_state.record = copy.copy(layers.kv_state.synced_record(seen))
 
-    def batch_split(self: C, full_batch_size: int, split_size: int, num_hidden_layers: Any = None) -> list[C]:
+    def batch_split(self: C, full_batch_size: int, split_size: int, num_hidden_layers: int | None = None) -> list[C]:
+        """Caches of `split_size` rows each."""
         starts = range(0, full_batch_size, whole_number(split_size, "split_size", 1))
         splits = [copy.copy(self) for _ in starts]
         for start, split in zip(starts, splits, strict=True):
@@ -282,17 +324,51 @@ class Cache(Layered):
         return splits
 
     @classmethod
-    def from_batch_splits(cls: type[C], splits: list[Any], num_hidden_layers: Any = None) -> C:
-        if any(
-            isinstance(store, Growing) and store.first(store.seen)
-            for store in map(store_of, getattr(splits[0], "layers", ()))
-        ):
-            raise CacheError(
-                "caches whose sliding layers have dropped tokens cannot be joined; make them without config"
-            )
+    def from_batch_splits(cls: type[C], splits: Sequence[C], num_hidden_layers: int | None = None) -> C:
+        """One cache with the rows of all of these, which have equally many tokens."""
+        if len({split.get_seq_length() for split in splits}) != 1:
+            raise CacheError("the caches must have equally many tokens; kvcompat.stack() pads those that do not")
+        if all(type(split) is cls and not split.has_own_update and not split.kv_state.cross for split in splits):
+            return stack(splits)
         layers = zip(*(split.to_legacy_cache() for split in splits), strict=True)
-        return cls.from_legacy_cache([[torch.cat(side) for side in zip(*layer, strict=True)] for layer in layers])
+        return cls.from_legacy_cache([[torch.cat(parts) for parts in zip(*layer, strict=True)] for layer in layers])
 
 
-contents.KINDS["Cache"] = Cache
-pytrees.register(Cache)
+def stack(caches: Sequence[C]) -> C:
+    """One batch with the rows of all `caches`, padded on the left to the longest. They are left as they are.
+
+    Args:
+        caches: caches of one class and of one model, each with at least one token.
+
+    Example:
+        batch = kvcompat.stack([first, second])
+        model.generate(**left_padded_prompts, past_key_values=batch)
+    """
+    caches = list(caches) if isinstance(caches, list | tuple) else []
+    if not caches or not isinstance(first := caches[0], Cache) or any(type(each) is not type(first) for each in caches):
+        raise CacheError("stack takes a list of kvcompat caches of one class")
+    if first.has_own_update or len(first.kv_states()) > 1:
+        raise CacheError(f"caches of the class {type(first).__name__} cannot be stacked")
+    if any(each.kv_policy.stacked(0, 0) != first.kv_policy.stacked(0, 0) for each in caches):
+        raise CacheError("the caches must have the same settings")
+    rows, length = sum(each.kv_state.rows for each in caches), max(each.max_cache_len or 0 for each in caches)
+    whole = type(first).__new__(type(first))
+    whole._configure(first.kv_policy.stacked(rows, length), first.kv_state.planned)
+    stacking.fill(whole.kv_state, [each._state for each in caches])
+    return whole
+
+
+CLASSES: dict[str, type[Cache]] = {}
+"""Our cache classes by name. Importing a class's module puts it here."""
+
+
+def _register(kind: type[Cache]) -> None:
+    CLASSES[kind.__name__] = kind
+    torch_private.register_pytree(
+        kind,
+        lambda cache: contents.flatten(cache._description(for_export=True)),
+        lambda tensors, outline: kind._from_description(contents.unflatten(tensors, outline)),
+    )
+
+
+_register(Cache)

@@ -1,58 +1,61 @@
 """`DynamicCache`: keeps every token that the model can still attend to, and grows in place."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
 
-from kvcompat.adapters import plan, upstream
-from kvcompat.adapters.layer import Layer
-from kvcompat.attention.step import Step, new_tokens
+from torch import Tensor
+
+from kvcompat.adapters import namesakes, plan
+from kvcompat.adapters.upstream import Config
 from kvcompat.caches.base import Cache
-from kvcompat.storage.base import Store
-from kvcompat.storage.growing import Growing
 
 
-class DynamicCache(Cache, upstream.DynamicCache):  # type: ignore[misc]
-    """With `config`, sliding layers hold only their window, and linear-attention layers their state."""
+class DynamicCache(Cache, namesakes.DynamicCache):
+    """Keeps every token, and grows in place.
 
-    _lossless = True
+    Args:
+        ddp_cache_data: the (keys, values) of each layer to start from, or a cache. A config may be given here too.
+        config: the model's config. With it, sliding layers hold only their window, and linear-attention layers work.
+        offloading: keep all but the current layer in host memory.
+        offload_only_non_sliding: with `offloading`, leave sliding layers on their device.
+        num_hidden_layers: some releases take this. It is not needed.
+
+    Example:
+        cache = kvcompat.DynamicCache(config=model.config)
+        model.generate(**prompt, past_key_values=cache)
+    """
 
     def __init__(
         self,
-        ddp_cache_data: Any = None,
-        config: Any = None,
+        ddp_cache_data: Iterable[Sequence[Tensor]] | Config | None = None,
+        config: Config | None = None,
         offloading: bool = False,
         offload_only_non_sliding: bool = False,
         *,
         num_hidden_layers: int | None = None,
-        _distributed_cache_data: Iterable[Any] | None = None,
+        _distributed_cache_data: Iterable[Sequence[Tensor]] | None = None,
     ) -> None:
-        Cache.__init__(self, offloading=offloading, offload_only_non_sliding=offload_only_non_sliding)
         data = _distributed_cache_data if ddp_cache_data is None else ddp_cache_data
-        if hasattr(data, "to_dict"):  # DynamicCache(config)
+        if hasattr(data, "to_dict"):
             data, config = None, data
-        if config is not None:
-            self._follow(plan.plan(config))
+        policy = (
+            self.policy_class(offloading=True, only_non_sliding=offload_only_non_sliding)
+            if offloading
+            else self.kv_policy
+        )
+        self._configure(policy, () if config is None else plan.plan(config))
         if data is not None and not isinstance(data, int):  # 4.45 to 4.49 take the number of layers here
             self._fill(data)
 
-    def _new_store(self, window: int | None) -> Store:
-        return Growing(window if upstream.BUILDS_LAYERS else None)
 
-    @property
-    def _stackable(self) -> bool:  # type: ignore[override]
-        plain = all(isinstance(layer, Layer) for layer in self.layers) and not self.offloading
-        return plain and self._lossless
+class OffloadedCache(DynamicCache, namesakes.OffloadedCache):
+    """A `DynamicCache` that keeps all but the current layer in host memory.
 
-    def _begin(self, step: Step) -> None:
-        if not self.layers and plan.has_special_layers(step.entry.config):
-            self._follow(plan.plan(step.entry.config))
-        self._check(step.entry.config, 0, 0)
-        if self._foreign_layers():  # a model reads their states before it updates them
-            self._fit_batch(new_tokens(step.inputs))
+    Args:
+        config: the model's config.
 
+    Example:
+        model.generate(**prompt, past_key_values=kvcompat.OffloadedCache(model.config))
+    """
 
-class OffloadedCache(DynamicCache):
-    """Keeps all but the current layer in host memory."""
-
-    def __init__(self, config: Any = None) -> None:
+    def __init__(self, config: Config | None = None) -> None:
         super().__init__(config=config, offloading=True)

@@ -1,12 +1,15 @@
 """Split nested data into JSON and a list of tensors, and put it together again."""
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from kvcompat.errors import CacheError
+
+Tree: TypeAlias = dict[str, Any]
+"""JSON values and tensors, nested in dicts and lists."""
 
 
 def split(tree: Any) -> tuple[Any, list[Tensor]]:

@@ -1,33 +1,35 @@
-"""Notice a forward pass that stopped between two layers."""
+"""`Passes`: notice a forward pass of a model that is not attached, and one that stopped between two layers."""
 
-from kvcompat.storage.base import State
+from dataclasses import dataclass
 
-_NEVER = 2**31
+NO_LAYER = 2**31
 
 
+@dataclass
 class Passes:
-    """Follows the layer indices with which a model calls `update`."""
+    """Follows the layer indices with which `update` is called."""
 
-    def __init__(self) -> None:
-        self.layer = _NEVER
-        """The last layer that was updated."""
-        self.reach = _NEVER
-        """The last layer of the pass before this one."""
-        self.start = self.tokens = 0
-        """How many tokens this pass found, and how many it adds."""
+    last_layer: int = NO_LAYER
+    last_layer_before: int = NO_LAYER
+    """That of the pass before this one."""
+    start: int = 0
+    """How many tokens this pass found."""
+    tokens: int = 0
+    """How many it adds."""
 
-    def finds_gap(self, layer: int, seen: int, tokens: int) -> bool:
-        """Whether this pass has gone beyond the last one, and finds a layer that missed it."""
-        if layer <= self.layer:
-            self.reach, self.start, self.tokens = self.layer, seen, tokens
-        self.layer = layer
-        return self.is_gap(layer, seen, tokens)
+    def enter(self, layer: int, seen: int, tokens: int) -> bool:
+        """Note an update. True if it starts a new pass."""
+        is_new = layer <= self.last_layer
+        if is_new:
+            self.last_layer_before, self.start, self.tokens = self.last_layer, seen, tokens
+        self.last_layer = layer
+        return is_new
 
     def is_gap(self, layer: int, seen: int, tokens: int) -> bool:
-        return layer > self.reach and seen < self.start and tokens == self.tokens
+        """Whether this pass has gone beyond the last one, and finds a layer that missed it."""
+        return layer > self.last_layer_before and seen < self.start and tokens == self.tokens
 
-    def state(self) -> State:
-        return {"last_layer": None if self.layer == _NEVER else self.layer}
-
-    def load(self, state: State) -> None:
-        self.layer = _NEVER if state["last_layer"] is None else state["last_layer"]
+    def start_of(self, layer: int, seen: int) -> int:
+        """The column of the tokens that a subclass is being given, which its first layer may have counted already."""
+        self.enter(layer, seen, 0)
+        return self.start

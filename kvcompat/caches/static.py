@@ -1,184 +1,203 @@
 """`StaticCache`: one allocation, for every batch up to a maximum, eager or compiled."""
 
-from types import FrameType
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from kvcompat.adapters import callers, plan, release, upstream
-from kvcompat.adapters.layer import Layer, query_length, whole_number
-from kvcompat.adapters.surface import derived
-from kvcompat.attention.step import Step
-from kvcompat.caches.base import Cache, Options
+from kvcompat.adapters import attention, callers, constructors, models, namesakes, plan, release
+from kvcompat.adapters.arguments import query_length, whole_number
+from kvcompat.adapters.layer import Layer, StaticLayer, StaticSlidingWindowLayer
+from kvcompat.adapters.native import NativeLayer
+from kvcompat.adapters.upstream import Config, Inputs
+from kvcompat.caches.base import Cache
+from kvcompat.caches.policy import Policy
+from kvcompat.caches.state import CacheState
+from kvcompat.caches.transformers_api import derived
 from kvcompat.errors import CacheError
-from kvcompat.storage.base import Pair, Rows, State, Store
-from kvcompat.storage.fixed import Fixed
-
-_OLD_ORDER = ("max_batch_size", "max_cache_len", "device", "dtype", "layer_device_map")
-_NEW_ORDER = ("max_cache_len", "offloading", "offload_only_non_sliding")
-# A layer takes these from its first tensors.
-_DERIVED = {"device", "dtype", "layer_device_map", "tp_size", "offload_device"}
+from kvcompat.storage.fixed import FixedTail, check_capacity
+from kvcompat.storage.layer import LayerStore
+from kvcompat.storage.tensors import Pair
 
 
-class StaticCache(Cache, upstream.StaticCache, upstream.HybridCache):  # type: ignore[misc]
-    """`StaticCache(config=, max_batch_size=, max_cache_len=)`, or the arguments of any release's class.
+@dataclass(frozen=True, kw_only=True)
+class StaticPolicy(Policy):
+    """An eager step attends to the live tokens, and a compiled one to the whole allocation."""
 
-    Without `max_batch_size`, it allocates for the largest batch so far.
+    max_batch_size: int | None = None
+    max_cache_len: int
+    config: Config = field(default=None, compare=False)
+    """The model's, if it is known, for its implementation of attention."""
+
+    lossless = False
+
+    def __post_init__(self) -> None:
+        rows = None if self.max_batch_size is None else whole_number(self.max_batch_size, "max_batch_size", 1)
+        vars(self).update(max_batch_size=rows, max_cache_len=whole_number(self.max_cache_len, "max_cache_len", 1))
+
+    def new_layer(self, window: int | None) -> Layer:
+        tail = FixedTail(self.max_batch_size, self.max_cache_len, window)
+        return (StaticLayer if tail.window is None else StaticSlidingWindowLayer)(LayerStore(tail, window))
+
+    def stacked(self, rows: int, length: int) -> Policy:
+        return replace(self, max_batch_size=self.max_batch_size and (rows or 1), max_cache_len=length or 1)
+
+    @property
+    def max_length(self) -> int:
+        return self.max_cache_len
+
+    @property
+    def compile_error(self) -> str | None:
+        if self.offloading:
+            return "an offloaded cache moves its layers in every step"
+        if self.config is not None and attention.is_flash(models.implementation(self.config)):
+            return "flash attention takes no mask for a static cache's empty slots"
+        return None
+
+    def check_size(self, rows: int, tokens: int) -> None:
+        check_capacity(self.max_batch_size, self.max_cache_len, rows, tokens)
+
+    def update(
+        self, state: CacheState, store: LayerStore, keys: Tensor, values: Tensor, index: int, options: Inputs
+    ) -> Pair:
+        tail: FixedTail = store.tail  # type: ignore[assignment]
+        widths, context, caller, tokens = state.widths, state.context, state.caller, keys.shape[2]
+        if torch.compiler.is_compiling():
+            if error := self.compile_error:
+                raise CacheError(f"this step cannot be compiled: {error}")
+            if state.is_cross:
+                return tail.fill_compiled(keys, values)
+            return tail.append_compiled(keys, values, *widths.compiled(index, tail, tokens, options))
+        if "cache_position" in options and not index:
+            _seek(state, options["cache_position"], tokens)
+        if context is not None and not (widths.constant or context.backend_error) and index in widths.promised:
+            del widths.promised[index]
+            return tail.append(keys, values)
+        if state.is_cross or (context is None and caller is None):
+            return tail.append(keys, values)
+        if context is not None and context.backend_error:  # the model applies a mask that we never see
+            caller = callers.calling_model()
+        columns: int | None
+        if context is not None and not context.backend_error:
+            mask = context.inputs.get("attention_mask")
+            columns, alibi = mask.shape[3] if isinstance(mask, Tensor) and mask.ndim == 4 else tail.seen + tokens, 0
+        else:
+            columns, alibi = (None, 0) if caller is None else (caller.mask_columns, caller.alibi_columns)
+        return tail.append(keys, values, widths.eager(index, tail, tokens, options, columns, alibi))
+
+
+def _seek(state: CacheState, positions: object, tokens: int) -> None:
+    """Up to 5.3 a static cache writes where `cache_position` says, which is how callers roll it back."""
+    if isinstance(positions, Tensor) and positions.shape == (tokens,) and tokens:
+        start, seen = int(positions[0]), state.seen
+        if start > seen:
+            raise CacheError(f"cache_position starts at {start}, but the cache holds {seen} tokens; leave no gap")
+        if start < seen:
+            state.truncate(start)
+
+
+class StaticCache(Cache, namesakes.StaticCache):
+    """Allocates once, for the largest batch and length, and serves every smaller one from the same memory.
+
+    It also takes the arguments of transformers' class of any release. As there, one number after `config` is the
+    length, and two are the batch size and the length.
+
+    Args:
+        config: the model's config.
+        max_batch_size: the most rows, beams included. Without it, the cache allocates for the largest batch so far.
+        max_cache_len: the most tokens; by default the model's `max_position_embeddings`.
+        offloading: keep all but the current layer in host memory. Such a cache cannot be compiled.
+        offload_only_non_sliding: with `offloading`, leave sliding layers on their device.
+
+    Example:
+        cache = kvcompat.StaticCache(config=model.config, max_batch_size=8, max_cache_len=256)
+        model.generate(**batch, past_key_values=cache)
     """
 
-    def _is_compileable(self) -> bool:
-        """For a compileable cache `generate` builds the mask, which many models misread. Eager steps do without."""
-        eager = not torch.compiler.is_compiling() and callers.step_in_preparation() == "eager"
-        return not eager and all(getattr(each, "is_compileable", True) for each in self.layers)
+    policy_class = StaticPolicy
+    kv_policy: StaticPolicy
+    _always_offloads = False
 
-    is_compileable = derived(_is_compileable)
-
-    def __init__(self, config: Any = None, *args: Any, **named: Any) -> None:
+    @constructors.also_takes(constructors.static_arguments)
+    def __init__(
+        self,
+        config: Config,
+        max_batch_size: int | None = None,
+        max_cache_len: int | None = None,
+        offloading: bool = False,
+        offload_only_non_sliding: bool = True,
+    ) -> None:
         release.require("StaticCache")
-        if config is None:
-            raise CacheError("StaticCache needs config=model.config")
-        old = "max_cache_len" in named or (len(args) > 1 and not isinstance(args[1], bool))
-        given = dict(zip(_OLD_ORDER if old else _NEW_ORDER, args, strict=False)) | named
-        if unknown := given.keys() - {*_OLD_ORDER, *_NEW_ORDER, *_DERIVED, "batch_size"}:
-            raise CacheError(f"StaticCache has no argument {min(unknown)}; it takes max_batch_size and max_cache_len")
-        rows, length = given.get("max_batch_size"), given.get("max_cache_len")
-        if length is None:
-            length = getattr(plan.text_config(config), "max_position_embeddings", None)
-        sizes = {"max_batch_size": given.get("batch_size") if rows is None else rows, "max_cache_len": length}
-        offloading = {
-            "offloading": given.get("offloading"),
-            "only_non_sliding": given.get("offload_only_non_sliding", True),
-        }
-        self._configure(sizes | offloading)
-        self._follow(plan.static_plan(config, self.max_cache_len))
+        text_config = plan.text_config(config)
+        length = getattr(text_config, "max_position_embeddings", None) if max_cache_len is None else max_cache_len
+        policy = StaticPolicy(
+            max_batch_size=max_batch_size,
+            max_cache_len=cast(int, length),
+            offloading=bool(offloading or self._always_offloads),
+            only_non_sliding=offload_only_non_sliding,
+            config=text_config if hasattr(text_config, "_attn_implementation") else None,
+        )
+        self._configure(policy, self.planned_layers(config, policy.max_cache_len))
 
-    def _configure(self, settings: State) -> None:
-        super()._configure(settings)
-        rows = settings["max_batch_size"]
-        self.max_batch_size = None if rows is None else whole_number(rows, "max_batch_size", 1)
-        self.max_cache_len = whole_number(settings["max_cache_len"], "max_cache_len", 1)
-        self._promised: dict[int, int] = {}
-        """For each layer, how many columns the mask that was built for its next update has."""
-        self._constant = False
-        """Whether those are the numbers for a compiled step."""
-        self._compiled_within = False
-        """Whether a compiled layer has been given a mask that was built in eager code."""
+    def planned_layers(self, config: Config, length: int) -> list[plan.Planned]:
+        """The layers to allocate. This is not a public interface."""
+        return plan.static_plan(config, length)
 
-    def _settings(self) -> State:
-        return {"max_batch_size": self.max_batch_size, "max_cache_len": self.max_cache_len, **super()._settings()}
+    @derived
+    def max_batch_size(self) -> int | None:
+        """The most rows; None if the cache allocates for the largest batch so far."""
+        return self.kv_policy.max_batch_size
 
-    def _new_store(self, window: int | None) -> Store:
-        return Fixed(self.max_batch_size, self.max_cache_len, window)
+    def _next_step_is_compiled(self) -> bool | None:
+        """None unless a step is running or `generate` is preparing one."""
+        state = self.kv_state
+        if state.context is not None or state.next_step_is_compiled is not None:
+            return state.context is None and state.next_step_is_compiled
+        model = callers.model_preparing_a_step()
+        return None if model is None else callers.runs_compiled(model)
 
-    def _fixed(self) -> dict[int, Fixed]:
-        stores = {index: layer.store for index, layer in enumerate(self.layers) if isinstance(layer, Layer)}
-        return {index: store for index, store in stores.items() if isinstance(store, Fixed)}
-
-    batch_size = derived(lambda self: self.max_batch_size or self._rows or -1)
-    is_croppable = derived(
-        lambda self: not any(self.is_sliding) and all(getattr(each, "is_croppable", True) for each in self.layers)
-    )
-
-    def get_max_length(self, layer_idx: int | None = None) -> int | None:
-        return self.max_cache_len if layer_idx is None else super().get_max_length(layer_idx)
+    @derived
+    def is_compileable(self) -> bool:
+        """Whether a step compiles to one graph. For such a cache `generate` builds the mask, which many models misread,
+        so this is false while it prepares an eager step."""
+        if self.kv_policy.compile_error or False in [getattr(each, "is_compileable", True) for each in self.layers]:
+            return False
+        return torch.compiler.is_compiling() or self._next_step_is_compiled() is not False
 
     def get_usable_length(self, new_seq_length: int, layer_idx: int | None = 0) -> int:
+        """The tokens seen: a static cache never makes room for new ones."""
         return self.get_seq_length(layer_idx)
 
-    def get_mask_sizes(self, query: Any = None, layer_idx: int = 0, **named: Any) -> tuple[int, int]:
-        """The live length for an eager step, and a constant one for a compiled step."""
+    def get_mask_sizes(
+        self, query: int | Tensor | None = None, layer_idx: int = 0, **named: int | Tensor
+    ) -> tuple[int, int]:
+        """How many keys the next update of that layer returns, and the column of the first."""
         query = next(iter(named.values())) if query is None else query
-        store = self._attending(layer_idx)
-        if not isinstance(store, Fixed) or self._foreign_attention():
-            return self._full_sizes(query, layer_idx)
-        if torch.compiler.is_compiling():
-            self._promised = {}
-            return self.max_cache_len, 0
-        tokens = query_length(query)
-        self._seek(query, tokens)
-        self._constant = constant = self._compiled_within or callers.step_in_preparation() == "compiled"
-
-        alibi = callers.alibi_columns()
-
-        def slots(each: Fixed) -> int:
-            if not constant:
-                return max(each.span(tokens)[0], alibi)
-            return each.limit if each.window is None else each.window - 1 + tokens
-
-        self._promised = {index: slots(each) for index, each in self._fixed().items()}
-        return slots(store), store.span(tokens)[1]
-
-    def _full_sizes(self, query: Any, layer_idx: int) -> tuple[int, int]:
-        """transformers' own attention layers always return their whole allocation, and share masks with ours."""
-        self._promised = {}
-        ours = isinstance(self._attending(layer_idx), Fixed)
-        return (self.max_cache_len, 0) if ours else super().get_mask_sizes(query, layer_idx)
-
-    def _seek(self, positions: Any, tokens: int) -> None:
-        """Up to 5.3 a static cache writes where `cache_position` says, which is how callers roll it back."""
-        if isinstance(positions, Tensor) and positions.shape == (tokens,) and tokens:
-            start, seen = int(positions[0]), self.get_seq_length()
-            if start > seen:
-                raise CacheError(f"cache_position starts at {start}, but the cache holds {seen} tokens; leave no gap")
-            if start < seen:
-                promised = self._promised
-                self.truncate(start)
-                self._promised = promised
-
-    def _admit(self, store: Store, keys: Tensor, values: Tensor, layer_idx: int, frame: FrameType | None) -> None:
-        if isinstance(keys, Tensor) and keys.ndim == 4:
-            self._check(None, len(keys), 0)
-        super()._admit(store, keys, values, layer_idx, frame)
-
-    def _update(
-        self, store: Any, keys: Tensor, values: Tensor, index: int, options: Options, frame: FrameType | None
-    ) -> Pair:
-        positions, tokens = options.get("cache_position"), keys.shape[2]
-        slots = self._promised.pop(index, None)
-        if torch.compiler.is_compiling():
-            if self._is_cross:
-                return store.fill_compiled(keys, values)  # type: ignore[no-any-return]
-            if slots is not None and not self._constant:
-                self._compiled_within = True
-            start = positions[0] if positions is not None and positions.shape[0] == tokens else None
-            if options.get("sliding_window") and not upstream.ASKS_MASK_SIZES and store.window:
-                slots = max(tokens, store.window)
-            return store.update_compiled(keys, values, slots, start)  # type: ignore[no-any-return]
-        if positions is not None and store is self._attending(0):
-            self._seek(positions, tokens)
-        stop, span = store.seen + tokens, None
-        if slots is not None and frame is not None:
-            span = slots, store.span(tokens)[1]
-        elif width := self._cut_width(store, keys, options):
-            span = min(width, stop), max(stop - width, 0)
-        elif frame is not None and not self._is_cross:  # a mask that we were not asked about starts at column 0
-            if (alibi := callers.alibi_columns()) or not upstream.ASKS_MASK_SIZES:
-                span = max(stop, alibi), 0
-            elif (columns := callers.mask_columns(frame)) not in (0, store.span(tokens)[0]):
-                span = stop if columns == stop else self.max_cache_len, 0
-        return store.update(keys, values, span)  # type: ignore[no-any-return]
-
-    def _check(self, config: Any, rows: int, tokens: int) -> None:
-        if isinstance(store := self._attending(0), Fixed):
-            store.check_batch(rows)
-            store.check_length(tokens)
-        if config is not None:
-            super()._check(config, rows, tokens)
-
-    def _begin(self, step: Step) -> None:
-        self._check(step.entry.config, 0, 0)
-
-    def _select(self, rows: Rows) -> None:
-        self._check(None, len(rows.picks), 0)
-        super()._select(rows)
+        state, tokens = self._state, query_length(query)
+        layer = state.attending(layer_idx)
+        if layer is None or isinstance(layer, NativeLayer):
+            state.widths.promised = {}
+            return super().get_mask_sizes(query, layer_idx)
+        # transformers' own attention layers always return their whole allocation, and share masks with ours.
+        if torch.compiler.is_compiling() or any(native.attends for native in state.natives()):
+            state.widths.promised = {}
+            return self.kv_policy.max_cache_len, 0
+        _seek(state, query, tokens)
+        alibi = callers.alibi_columns() if state.context is None or state.context.backend_error else 0
+        compiled = bool(self._next_step_is_compiled()) and not self.kv_policy.compile_error
+        return state.widths.promise(cast(FixedTail, layer.tail), len(state.layers), tokens, compiled, alibi)
 
 
-class OffloadedStaticCache(StaticCache):
-    """Keeps all but the current layer in host memory."""
-
-    def __init__(self, config: Any = None, *args: Any, **named: Any) -> None:
-        super().__init__(config, *args, **{**named, "offloading": True})
+class HybridCache(StaticCache, namesakes.HybridCache):
+    """Another name for `StaticCache`, whose layers follow the config."""
 
 
-HybridCache = SlidingWindowCache = StaticCache
+class SlidingWindowCache(StaticCache, namesakes.SlidingWindowCache):
+    """Another name for `StaticCache`, whose layers follow the config."""
+
+
+class OffloadedStaticCache(StaticCache, namesakes.OffloadedStaticCache):
+    """A `StaticCache` that keeps all but the current layer in host memory. It takes the same arguments."""
+
+    _always_offloads = True

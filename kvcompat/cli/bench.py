@@ -40,13 +40,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from kvcompat.adapters import loading
+    from kvcompat.adapters import arguments
     from kvcompat.bench import chart, machine, suites
 
     args.model = args.model or (WHISPER if args.suite == "static" else DECODER)
     args.tokens += 1  # the first step of `generate` is not a decoding step
     figure = args.chart and chart.new_figure(args.chart)
-    setup = {"model": args.model, **machine.describe(loading.checked_device(args.device))}
+    setup = {"model": args.model, **machine.describe(arguments.checked_device(args.device))}
     with torch.no_grad():
         result = {"setup": setup, **getattr(suites, args.suite or "speed")(args)}
     if args.json:

@@ -26,10 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kvcompat.adapters import loading
+    from kvcompat.adapters import arguments, loading
     from kvcompat.verification.factories import factory_for
 
-    device, dtype = loading.checked_device(args.device), loading.DTYPES[args.dtype]
+    device, dtype = arguments.checked_device(args.device), loading.DTYPES[args.dtype]
     sys.path.append(os.getcwd())  # where a user's cache most likely is
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))

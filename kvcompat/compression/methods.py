@@ -16,14 +16,14 @@ class Method(NamedTuple):
     """A prompt no longer than this is kept whole."""
     tally: Scorer | None = None
     """Brings `Evidence.earlier` up to date. Its result is stored for the next eviction."""
-    replays: bool = False
+    repeats: bool = False
     """Whether new tokens get their `Evidence.earlier` from a repetition of the text."""
     pooled: bool = False
     """Whether the scores are a mean over the layer's heads, and so the same for each."""
 
 
 METHODS = {
-    "kvzip": Method(kvzip.score, "shared", replays=True),
+    "kvzip": Method(kvzip.score, "shared", repeats=True),
     "streaming": Method(streaming.score),
     "snapkv": Method(snapkv.score, queries=snapkv.WINDOW, window=snapkv.WINDOW),
     "pyramidkv": Method(pyramidkv.score, pyramidkv.ALLOCATION, pyramidkv.WINDOW, pyramidkv.WINDOW),

@@ -62,7 +62,7 @@ def fit(cache: Any, model: Any) -> None:
     cls = static_class(model)
     if cls and not (isinstance(cache, cls) or is_third_party_class(type(cache)) or cache.get_seq_length()):
         length = vars(cache).get("_asked_length") or cache.max_cache_len
-        become(cache, cls, model.config, max_cache_len=length, offloading=vars(cache).get("offloading"))
+        become(cache, cls, model.config, max_cache_len=length, offloading=getattr(cache, "offloading", False))
 
 
 def keep_every_token(cache: Any) -> None:
@@ -74,7 +74,7 @@ def keep_every_token(cache: Any) -> None:
     ):
         return
     if isinstance(cache, Cache):
-        cache._follow(without_windows(cache._plan))
+        cache.kv_state.follow(without_windows(cache.kv_state.planned))
     else:
         sliding = cache_utils.DynamicSlidingWindowLayer
         cache.layers[:] = [cache_utils.DynamicLayer() if type(layer) is sliding else layer for layer in cache.layers]

@@ -6,8 +6,8 @@ from torch import Tensor
 from transformers import cache_utils
 
 from kvcompat.adapters.plan import Planned
+from kvcompat.adapters.widths import cut_width
 from kvcompat.caches import static
-from kvcompat.errors import CacheError
 
 _Shipped: Any = getattr(cache_utils, "HybridCache", object)
 
@@ -17,24 +17,19 @@ class StaticCache(static.StaticCache):
 
     is_compileable = False  # or `generate` builds the mask
 
-    def _follow(self, plan: list[Planned]) -> None:
-        super()._follow(without_windows(plan))
+    def planned_layers(self, config: Any, length: int) -> list[Planned]:
+        return without_windows(super().planned_layers(config, length))
 
 
 class HybridCache(StaticCache, _Shipped):  # type: ignore[misc]
     """The sliding layers of Gemma 2 and its kin name a window in each update, and cut the mask to its tokens."""
 
-    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, cache_kwargs: Any = None) -> Any:
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, cache_kwargs: Any = None) -> Any:  # type: ignore[override]
         options = dict(cache_kwargs or {})
         window = options.pop("sliding_window", None)
         seen, new = self.get_seq_length(layer_idx), key_states.shape[2]
-        if window and new > 1 and seen and seen + new > window:
-            raise CacheError(
-                "this model builds a wrong mask for several tokens that follow others past its sliding window; "
-                "feed them one at a time"
-            )
+        start = max(seen + new - cut_width(window, seen, new), 0) if window else 0
         pair = super().update(key_states, value_states, layer_idx, options)
-        start = max(seen + new - max(window, new), 0) if window else 0
         return tuple(tensor[:, :, start : seen + new] for tensor in pair)
 
 

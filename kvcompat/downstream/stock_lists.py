@@ -8,19 +8,9 @@ from kvcompat.adapters import upstream
 from kvcompat.adapters.lists import TensorList
 from kvcompat.errors import CacheError
 
-_SIDES = ("keys", "values")
-
 
 def tensor_list(cache: Any, side: int) -> TensorList:
-    writer: Any = _Writer(cache)
-    return _StockList(writer, side)
-
-
-class _StockList(TensorList):
-    def __len__(self) -> int:
-        """Between two appends a layer has keys and no values."""
-        held = [getattr(layer, _SIDES[self._side], None) is not None for layer in self._cache.layers]
-        return max((index + 1 for index, has in enumerate(held) if has), default=0)
+    return TensorList(_Writer(cache), ("keys", "values")[side])
 
 
 def seen_tokens(cache: Any) -> int:
@@ -38,21 +28,21 @@ class _Writer:
     def __init__(self, cache: Any) -> None:
         self.cache, self.layers = cache, cache.layers
 
-    def _assign(self, index: int, side: int, tensor: Any) -> None:
+    def assign(self, index: int, name: str, tensor: Any) -> None:
         seen = seen_tokens(self.cache)
         self.layers.extend(upstream.DynamicLayer() for _ in range(len(self.layers), index + 1))
-        layer, name = self.layers[index], _SIDES[side]
+        layer = self.layers[index]
         if hasattr(layer, "sliding_window") and isinstance(layer, upstream.DynamicLayer):
             _follow_length(layer, name, tensor)
         setattr(layer, name, tensor)
         layer.is_initialized = isinstance(layer.keys, Tensor)
         if layer.is_initialized:
             layer.dtype, layer.device = layer.keys.dtype, layer.keys.device
-        elif side == 0 and tensor is not None:  # the list API's mark for a skipped layer
+        elif name == "keys" and tensor is not None:  # the list API's mark for a skipped layer
             layer.keys = None
         set_seen_tokens(self.cache, seen)
 
-    def _drop_unused_layers(self) -> None:
+    def drop_unused_layers(self) -> None:
         """An unused layer of transformers holds nothing and does no harm."""
 
 

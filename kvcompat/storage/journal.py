@@ -3,35 +3,31 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.utils.checkpoint
 
 from kvcompat.errors import CacheError
+from kvcompat.torch_private import backward_pass
 
 T = TypeVar("T")
 
 
-class Restorable(Protocol):
-    def snapshot(self) -> Any: ...
-
-    def restore(self, snapshot: Any) -> None: ...
-
-
-Journal = dict[int, tuple[Restorable, Any]]
+Snapshot = Callable[[], Callable[[], None]]
+"""Takes a snapshot of something, and returns the function that restores it."""
+Journal = dict[int, tuple[Snapshot, Callable[[], None]]]
 
 OPEN: list[tuple[int, Journal]] = []
 """(thread, journal) for each checkpointed function that is running. Callers test it before they call `touch`."""
 
 
-def touch(thing: Restorable, identity: object = None) -> None:
+def touch(thing: object, snapshot: Snapshot) -> None:
     """Note the state of something that a checkpointed function is about to use, if this is its first use."""
-    key = id(thing if identity is None else identity)
     for thread, journal in tuple(OPEN):
-        if thread == threading.get_ident() and key not in journal:
-            journal[key] = thing, None  # taking the snapshot may touch it again
-            journal[key] = thing, thing.snapshot()
+        if thread == threading.get_ident() and id(thing) not in journal:
+            journal[id(thing)] = snapshot, lambda: None  # taking the snapshot may touch it again
+            journal[id(thing)] = snapshot, snapshot()
 
 
 @contextmanager
@@ -45,13 +41,8 @@ def _recording(journal: Journal) -> Iterator[None]:
 
 
 def _restore(journal: Journal) -> None:
-    for thing, snapshot in journal.values():
-        thing.restore(snapshot)
-
-
-def backward_pass() -> int:
-    """The number of the backward pass that is running, or -1."""
-    return torch._C._current_graph_task_id()
+    for _, restore in journal.values():
+        restore()
 
 
 def refuse_recomputation(born: int) -> None:
@@ -63,10 +54,18 @@ def refuse_recomputation(born: int) -> None:
         )
 
 
-def checkpoint(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+def checkpoint(fn: Callable[..., T], /, *args: object, **kwargs: object) -> T:
     """`torch.utils.checkpoint.checkpoint` for a function that reads or updates caches, however it reaches them.
 
     The recomputation sees each cache as the forward pass saw it, and leaves it as it was.
+
+    Args:
+        fn: the function to checkpoint.
+        args: its positional arguments.
+        kwargs: its keyword arguments, and those of torch's `checkpoint`.
+
+    Example:
+        loss = kvcompat.checkpoint(lambda ids: model(ids, labels=ids, past_key_values=cache).loss, chunk)
     """
     if kwargs.pop("use_reentrant", False):
         raise CacheError("reentrant checkpointing hides cached tensors from autograd; drop use_reentrant=True")
@@ -75,13 +74,13 @@ def checkpoint(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     before: Journal = {}
     first = True
 
-    def run(*args: Any, **kwargs: Any) -> T:
+    def run(*args: object, **kwargs: object) -> T:
         nonlocal first
         if first:
             first = False
             with _recording(before):
                 return fn(*args, **kwargs)
-        now = {key: (thing, thing.snapshot()) for key, (thing, _) in before.items()}
+        now = {key: (snapshot, snapshot()) for key, (snapshot, _) in before.items()}
         try:
             _restore(before)
             with _recording(now):
@@ -89,5 +88,5 @@ def checkpoint(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         finally:
             _restore(now)
 
-    result: T = torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=False, **kwargs)
+    result: T = torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=False, **kwargs)  # type: ignore[arg-type]
     return result

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kvcompat.storage.codec import Codec, Plain
-from kvcompat.storage.tensors import HeadShape, Pair, bytes_of
+from kvcompat.storage.tensors import HeadShape, Pair, bytes_of, for_rows
 
 
 class Rectangle(NamedTuple):
@@ -89,6 +89,12 @@ class Span:
         even = all(start == first + index * stride for index, start in enumerate(self.starts))
         return stride if even and stride >= 0 and set(self.lengths) == {length} else None
 
+    @cached_property
+    def slots_by_row(self) -> list[int]:
+        return [
+            sum(self.lengths[start : start + self.kv_heads]) for start in range(0, len(self.lengths), self.kv_heads)
+        ]
+
     def slot_table(self) -> Tensor:
         """(rows, kv_heads, most slots): the index of each head's slots, with -1 before its first."""
         lengths, back = torch.tensor(self.lengths)[:, None], torch.arange(-max(self.lengths), 0)
@@ -118,6 +124,13 @@ class Span:
         columns = self.spread(self.columns).long()
         return columns if self.stride is not None else columns.masked_fill(self.slot_table() < 0, -1)
 
+    def shifted_columns(self, rows: int, shift: Sequence[int] | None) -> Tensor:
+        """`column_table` for each row of a batch that reads the span under `SegmentedKV.shift`."""
+        columns = for_rows(self.column_table(), rows)
+        if shift is None:
+            return columns
+        return torch.where(columns < 0, -1, columns + torch.tensor(shift, device=columns.device)[:, None, None])
+
     def rectangle(self) -> Rectangle:
         return Rectangle(*self.read(), self.column_table())
 
@@ -142,6 +155,18 @@ class Span:
         assert self.columns is None and self.start <= start <= stop <= self.stop
         starts = tuple(first + start - self.start for first in self.starts)
         return Span(self.slots, starts, (stop - start,) * len(starts), self.kv_heads, start, stop)
+
+    def before(self, stop: int) -> "Span":
+        """The columns before `stop`. They stay in the same memory, unless that would hold on to much more."""
+        if stop >= self.stop:
+            return self
+        if self.columns is not None:
+            return replace(self.take(self.slot_table().masked_fill(self.column_table() >= stop, -1)), stop=stop)
+        start = self.narrow(self.start, stop)
+        return start.compact() if 2 * sum(start.lengths) < len(self.slots.keys) else start
+
+    def can_join(self, later: "Span") -> bool:
+        return type(self.slots) is type(later.slots) and (self.columns is None) == (later.columns is None)
 
     def join(self, later: "Span") -> "Span":
         """Each head's slots, followed by those that it has in `later`, which has the same rows and codec."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvcompat.caches.compressed import CompressedCache
+from kvcompat.attaching.compressed import CompressedCache
 from kvcompat.errors import CacheError
 from kvcompat.verification.trial import Diverged, NotApplicable, Trial
 
@@ -122,7 +122,7 @@ _PLAIN_DECODING = {
 
 def _is_replay(cache: Any) -> bool:
     """kvzip repeats the text through a copy of the cache, while the cache itself is between steps."""
-    return isinstance(cache, CompressedCache) and cache._step is None
+    return isinstance(cache, CompressedCache) and cache.kv_state.context is None
 
 
 def _is_stock(cache: Any) -> bool:

@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kvcompat.adapters import models
-from kvcompat.attention.masks import bias_of
-from kvcompat.attention.seam import SeamConfig
-from kvcompat.attention.training import replaced
-from kvcompat.caches.compressed import CompressedCache
+from kvcompat.adapters import attention, models
+from kvcompat.adapters.masks import bias_of
+from kvcompat.attaching.backend import ConfigProxy
+from kvcompat.attaching.compressed import CompressedCache
+from kvcompat.attaching.training import replaced
 from kvcompat.caches.rolling import RollingCache
 
 NAME = "kvcompat-oracle"
 _EVERY_LAYER = -1
 
 
-class _OracleConfig(SeamConfig):
+class _OracleConfig(ConfigProxy):
     _attn_implementation = NAME
     hidden: Callable[[int, int], Tensor]
 
@@ -30,7 +30,7 @@ def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention
         attention_mask = torch.ones_like(hidden[:1, :1]).tril()
     mask = attention_mask[..., : key.shape[2]]
     mask = bias_of(mask, query.dtype) if mask.dtype == torch.bool else mask
-    own = models.own_attention(module, module.config.real._attn_implementation)
+    own = attention.OwnAttention.of(type(module), models.implementation(module.config.real)).function
     return own(module, query, key, value, torch.where(hidden, torch.finfo(mask.dtype).min, mask), **kwargs)
 
 
@@ -73,15 +73,17 @@ class Evictions:
     def _layers_of(self, module: nn.Module) -> list[int]:
         """The layer that each call of the module reads: it may be another's, or differ from loop to loop."""
         if isinstance(self.cache, CompressedCache):
-            return [layer for reader, layer in self.cache._reads if reader == id(module)]
+            return [layer for reader, layer in self.cache.kv_state.readers if reader == id(module)]
         return [_EVERY_LAYER]
 
     @contextmanager
     def applied(self, attentions: list[nn.Module]) -> Iterator[None]:
         with ExitStack() as stack:
             for module in filter(self._layers_of, attentions if self else ()):
-                models.register_attention(NAME, _attention)
-                config = _OracleConfig(module.config.real if isinstance(module.config, SeamConfig) else module.config)
+                attention.register(NAME, _attention)
+                config = _OracleConfig(
+                    module.config.real if isinstance(module.config, ConfigProxy) else module.config, type(module)
+                )
                 layers = cycle(self._layers_of(module))
                 vars(config)["hidden"] = lambda rows, heads, layers=layers: self._hidden(next(layers), rows, heads)
                 stack.enter_context(replaced(module, "config", config))

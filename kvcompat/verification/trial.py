@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvcompat.adapters import models, plan
+from kvcompat.adapters import attention, models, plan
+from kvcompat.adapters.inputs import CACHE_NAMES
 from kvcompat.adapters.loading import Calls
-from kvcompat.attention.attachment import is_attached
+from kvcompat.attaching.models import is_attached
 from kvcompat.caches.rolling import RollingCache, SinkCache
 from kvcompat.verification.oracle import Evictions
 
@@ -35,7 +36,7 @@ class Subject:
         self.last_position = plan.learned_positions(model)
         decoder = model.get_decoder() if self.encodes else model
         self.embeddings = models.token_embeddings(decoder) or model.get_input_embeddings()
-        self.attentions = [each for each in decoder.modules() if models.uses_attention_interface(each)]
+        self.attentions = [each for each in decoder.modules() if attention.uses_interface(each)]
         special = {
             value
             for config in (model.config, self.config)
@@ -117,7 +118,7 @@ class Trial:
             raise Diverged("the logits differ from the uncached ones")
 
     def check_cache(self, output: Any, length: int) -> None:
-        returned = next((output[name] for name in output if name in models.CACHE_NAMES), None)
+        returned = next((output[name] for name in output if name in CACHE_NAMES), None)
         if returned is not None and returned is not self.cache:
             raise Diverged(
                 f"the model returned a {type(returned).__name__}, not the cache that it was given; if it takes only "

@@ -1,0 +1,1 @@
+"""`attach`: the one place where kvcompat enters a model."""

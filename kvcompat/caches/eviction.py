@@ -1,0 +1,232 @@
+"""The policy of a `CompressedCache`: when to evict, and how many tokens."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from kvcompat.adapters.arguments import whole_number
+from kvcompat.adapters.attention import AttentionCall
+from kvcompat.adapters.layer import DynamicLayer, Layer
+from kvcompat.adapters.shards import Shards
+from kvcompat.adapters.upstream import Inputs
+from kvcompat.caches import repetition
+from kvcompat.caches.context import ForwardContext
+from kvcompat.caches.evicted import EvictedView, release_transformed
+from kvcompat.caches.policy import Policy
+from kvcompat.caches.quantized import Bits, checked_bits, quant_config
+from kvcompat.caches.state import CacheState, Step
+from kvcompat.compression import methods
+from kvcompat.compression.budgets import ALLOCATIONS, across
+from kvcompat.compression.choice import choose
+from kvcompat.compression.evidence import Scorer
+from kvcompat.compression.methods import Method
+from kvcompat.compression.scorers.kvzip import Prompts
+from kvcompat.errors import CacheError
+from kvcompat.storage.codec import Codec, Packed, Plain
+from kvcompat.storage.growing import GrowingTail
+from kvcompat.storage.layer import LayerStore
+from kvcompat.storage.tail import despite_interrupt
+from kvcompat.storage.tensors import Pair
+
+GROUP_SIZE = 64
+"""With `bits`: the tokens that share the scale of a key's channel, and the channels that share that of a value."""
+NEEDS_ATTACH = "CompressedCache needs its model to be attached, and not compiled; call kvcompat.attach(model)"
+
+Targets = list[int | None]
+"""For each row, the slots that a head keeps on average; None if the row keeps all."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvictionPolicy(Policy):
+    """The fields are the arguments of `CompressedCache`."""
+
+    method: str | Scorer | None
+    """None in a loaded cache whose scorer was a function, which a file cannot hold."""
+    keep: float | None = None
+    budget: int | None = None
+    bits: Bits | None = None
+    allocation: str | None = None
+    prompts: list[list[int]] = field(default_factory=lambda: [[], []])
+    """The token ids of `kvzip.Prompts`."""
+
+    lossless = False
+    runs_compiled = False
+    acts_on_prompt = True
+
+    def __post_init__(self) -> None:
+        keep, allocation = self.keep, self.allocation or self.scoring.allocation
+        if (keep is None) == (self.budget is None):
+            raise CacheError("give either keep, a share of the prompt, or budget, a number of tokens; not both")
+        if keep is not None and (isinstance(keep, bool) or not isinstance(keep, Real) or not 0 < float(keep) <= 1):
+            raise CacheError(f"keep is the share of the prompt that stays, so it must be in (0, 1], not {keep!r}")
+        if allocation not in ALLOCATIONS:
+            raise CacheError(f"unknown allocation {allocation!r}; use one of {', '.join(ALLOCATIONS)}")
+        vars(self).update(
+            keep=None if keep is None else float(keep),
+            budget=None if self.budget is None else whole_number(self.budget, "budget", 1),
+            bits=None if self.bits is None else checked_bits(self.bits, "bits"),
+            allocation=allocation,
+        )
+
+    @property
+    def scoring(self) -> Method:
+        return methods.find(_lost_scorer if self.method is None else self.method)
+
+    def settings(self, state: CacheState) -> dict[str, object]:
+        is_spent = callable(self.method) and not self.will_evict(state)
+        return super().settings(state) | ({"method": None} if is_spent else {})
+
+    def new_layer(self, window: int | None) -> Layer:
+        """The masks have a column for every token, so the tail applies no window."""
+        return DynamicLayer(LayerStore(GrowingTail(), window, False))
+
+    @property
+    def takes_drafts(self) -> bool:
+        return self.budget is None
+
+    def will_evict(self, state: CacheState) -> bool:
+        first = state.first_store()
+        return self.budget is not None or first is None or not first.is_evicted
+
+    def shares_padded_rows(self, state: CacheState) -> bool:
+        return not self.will_evict(state) and not state.natives()
+
+    def may_cut_evicted(self, state: CacheState, length: int, prompt_length: int) -> bool:
+        """Another question about the same text: most of both is shared, and no query has chosen what was kept."""
+        first = state.first_store()
+        compressed = first.spans[0].stop if first is not None and first.is_evicted else 0
+        return self.scoring.queries == 0 and 2 * length > max(compressed, prompt_length)
+
+    def begin(self, state: CacheState, context: ForwardContext) -> Step:
+        context.require_backend("CompressedCache")
+        if context.signature.prefix and state.cross is None:
+            raise CacheError("an encoder-decoder takes EncoderDecoderCache(CompressedCache(...), DynamicCache())")
+        state.readers = ()
+        return EvictionStep(self, context, self.will_evict(state) and not state.is_scratch)
+
+    def update(
+        self, state: CacheState, store: LayerStore, keys: Tensor, values: Tensor, index: int, options: Inputs
+    ) -> Pair:
+        raise CacheError(NEEDS_ATTACH)
+
+    def targets(
+        self, stores: list[LayerStore], non_pad_mask: Tensor | None, whole: bool, shards: Shards
+    ) -> Targets | None:
+        """None if no eviction is due. `whole` says that a prompt has ended, and not a decoding step."""
+        first = stores[0]
+        rows, tail = first.rows, first.seen - first.tail.offset
+        if self.keep is not None:
+            lengths = [tail] * rows if non_pad_mask is None else non_pad_mask.sum(1).tolist()
+            return [max(int(self.keep * each), 1) if each > self.scoring.window else None for each in lengths]
+        assert self.budget is not None
+        slack = self.budget // 8  # evicting more than is due spares the next steps an eviction each
+        # On a schedule where it matters when a token leaves the tail, so that no row decides that for another.
+        if self.bits is not None or self.scoring.repeats:
+            return [self.budget - slack] * rows if whole or tail > slack else None
+        spans = [span for store in stores for span in store.spans]
+        slots = [sum([span.slots_by_row[row * span.rows // rows] for span in spans]) for row in range(rows)]
+        everywhere = shards.gather(slots) if self.allocation == "shared" else [slots]
+        heads = sum(span.kv_heads for span in spans) * len(everywhere) or 1
+        held = [sum(row) / heads for row in zip(*everywhere, strict=True)]
+        if max(held) + tail <= self.budget:
+            return None
+        fresh = [tail] * rows if non_pad_mask is None else non_pad_mask[:, -tail:].sum(1).tolist()
+        over = [old + new > self.budget for old, new in zip(held, fresh, strict=True)]
+        return [self.budget - (0 if whole else slack) if each else None for each in over] if any(over) else None
+
+    def compress(self, state: CacheState, context: ForwardContext, whole: bool = True) -> None:
+        """Evict, if that is due."""
+        stores, method = [store for store in state.stores() if store.tail.rows], self.scoring
+        non_pad_mask = context.batch.padding_mask() if context.batch.is_padded else None
+        shards = Shards.of(context.model, (stores[0].heads or (0,))[0])
+        if (targets := self.targets(stores, non_pad_mask, whole, shards)) is None:
+            return
+        with torch.no_grad():
+            repeats = method.repeats and (self.budget is not None or (any(targets) and self.keep != 1))
+            repeated = repetition.scores(stores, context, non_pad_mask, Prompts(*self.prompts)) if repeats else None
+            allocation = across(
+                shards, ALLOCATIONS[str(self.allocation)], method.pooled and self.allocation != "shared"
+            )
+            chosen = choose(stores, method, allocation, targets, non_pad_mask, repeated)
+        carries = self.budget is not None and (method.repeats or method.tally is not None)
+        commits = [
+            store.plan_seal(None, partial(self._encode, not store.spans), kept, scores if carries else None)
+            for store, (kept, scores) in zip(stores, chosen, strict=True)
+        ]
+
+        def commit() -> None:
+            for store, each in zip(stores, commits, strict=True):
+                each()
+                if self.budget is None or not method.queries:
+                    store.scorer_state = {}
+
+        despite_interrupt(commit)
+
+    def _encode(self, is_first: bool, keys: Tensor, values: Tensor, kept: Tensor) -> Codec:
+        """A head's first key draws much of the attention and is far from the others, so it is a group of its own."""
+        if self.bits is None:
+            return Plain(keys[kept], values[kept])
+        config = quant_config(self.bits, GROUP_SIZE, sinks=int(is_first))
+        return Packed.of(keys[kept], values[kept], kept.sum(2).flatten().tolist(), config)
+
+
+def _lost_scorer(evidence: object) -> Tensor:
+    raise CacheError(
+        "this cache was compressed by a scorer of your own, which its file does not hold, so it cannot compress "
+        "another text; make a new CompressedCache for that"
+    )
+
+
+@dataclass
+class EvictionStep:
+    """One forward pass: it shows the scorer the queries, and evicts at its end."""
+
+    policy: EvictionPolicy
+    context: ForwardContext
+    is_scored: bool
+    observed: set[int] = field(default_factory=set)
+
+    def update(
+        self, state: CacheState, store: LayerStore, keys: Tensor, values: Tensor, index: int, options: Inputs
+    ) -> Pair:
+        if torch.compiler.is_compiling():
+            raise CacheError(NEEDS_ATTACH)
+        if self.context.transformed is not None:
+            release_transformed(self.context)
+        observe = partial(self._observe, state, index, store)
+        return EvictedView(store, store.append(keys, values), self.context, observe).stand_ins(keys, values)
+
+    def _observe(
+        self, state: CacheState, index: int, store: LayerStore, call: AttentionCall, keys: Tensor | None
+    ) -> None:
+        state.readers += ((id(call.module), index),)
+        if index in self.observed:  # later layers may read the same keys
+            return
+        self.observed.add(index)
+        if state.query_hook is not None:
+            state.query_hook(index, store, call, keys)
+        elif self.is_scored and (wanted := self.policy.scoring.queries) != 0:
+            if keys is not None:
+                raise CacheError(
+                    "this model changes its keys between the cache and its attention, so they cannot be scored by "
+                    "queries; use the method kvzip, keydiff, knorm or streaming"
+                )
+            store.scale = call.scale
+            store.remember("queries", call.query, wanted)
+
+    def finish(self, state: CacheState, context: ForwardContext) -> None:
+        release_transformed(context)
+        if not self.is_scored:
+            return
+        first, tokens = next((store for store in state.stores() if store.rows), None), context.tokens.shape[1]
+        if first is None:
+            raise CacheError("this model has no layer of plain keys and values to compress; use DynamicCache")
+        if self.policy.scoring.repeats:
+            repetition.remember_tokens(first, context)
+        if state.open_prompt is not None:
+            state.open_prompt[:] = [partial(self.policy.compress, state, context)]
+        elif first.seen >= context.prompt_length:
+            self.policy.compress(state, context, whole=tokens > 1 or first.seen == context.prompt_length)

@@ -1,0 +1,144 @@
+"""How much of a cache a prompt can start from."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from kvcompat.reuse.codes import GIVEN, ID_BITS, UNKNOWN, first_column, is_embedding, is_media, last_column
+from kvcompat.reuse.fingerprint import Fingerprint
+from kvcompat.reuse.hashing import prefix_hash
+from kvcompat.reuse.record import Record
+
+
+class Reuse(NamedTuple):
+    """What the last `generate` of an attached model did with the cache's contents: `cache.last_reuse`."""
+
+    reused: int
+    """How many of the prompt's first tokens came from the cache, in each row."""
+    computed: int
+    """How many of the prompt's tokens did not."""
+    reason: str
+    """Why no more were reused."""
+
+
+class Prompt(NamedTuple):
+    codes: Tensor
+    """(rows, length)"""
+    limit: int
+    """The most that may be reused, since logits are wanted of the rest."""
+    placeholders: Tensor
+    """(rows, length): the tokens that stand for media."""
+    has_media: bool
+    """Whether the media come with the prompt, so that their tokens can be computed."""
+
+
+class Plan(NamedTuple):
+    length: int
+    rows: list[int]
+    """The row of the cache that each row of the prompt continues."""
+    reason: str
+    required: int = 0
+    """How many first columns the prompt stands for and could not compute. If `length` is less, it must be refused."""
+    claimed: int = 0
+    """How many first columns had contents of unknown origin, which are from now on taken for the prompt's."""
+
+
+def _match(record: Record, cache_rows: int, prompt: Prompt) -> tuple[list[int], int, int]:
+    """Each prompt's best row, the columns that all of them share with those, and how many of these they claim."""
+    codes, folded, count = prompt.codes, record.folded, len(prompt.codes)
+    held = record.codes().to(codes.device).expand(cache_rows, -1)
+    wild, embedded = held == GIVEN, is_embedding(held)
+    # Ids can stand for embeddings that were fed by hand, or for those of a conversation that they continue.
+    continued = not record.has_soft_prompt and embedded.any() and not embedded[:, -1].any()
+    if (record.has_soft_prompt or continued) and not is_embedding(codes).any():
+        wild = wild | embedded
+    claimed = folded + (held.shape[1] if continued else last_column(wild)) if wild.any() else 0
+    left_out = is_media(held) & (not prompt.has_media)
+    rows, matched, width = [], record.length, max(min(held.shape[1], codes.shape[1] - folded), 0)
+    for index, row in enumerate(codes):
+        own, part = row[folded : folded + width], held[:, :width]
+        same = (
+            ((part == own) & (own != UNKNOWN))
+            | wild[:, :width]
+            | (left_out[:, :width] & (own >= 0) & ((part ^ own) & ID_BITS == 0))
+        )
+        lengths = folded + same.long().cumprod(1).sum(1)
+        if record.folded_hash is not None:
+            lengths = lengths * (prefix_hash(row[None, :folded], 0) == record.folded_hash.to(row.device))[:, 0]
+        options, in_order = lengths.tolist(), index * len(held) // count
+        rows.append(in_order if options[in_order] == max(options) else options.index(max(options)))
+        matched = min(matched, max(options))
+    if matched < claimed and (continued or matched < codes.shape[1]):
+        return rows, min(matched, folded + first_column(wild)), 0
+    return rows, matched, claimed
+
+
+def _outside_blocks(length: int, blocks: list[tuple[int, int]]) -> int:
+    for start, stop in sorted(blocks, reverse=True):
+        length = start if start < length < stop else length
+    return length
+
+
+def _required(record: Record, prompt: Prompt, matched: int) -> int:
+    """How many first columns the prompt stands for, and cannot compute."""
+    required = _outside_blocks(
+        min(record.pinned, matched), [each for each in record.blocks if each[1] <= record.pinned]
+    )
+    if prompt.has_media:
+        return required
+    if 0 < record.media_stop <= matched:
+        required = max(required, record.media_stop)
+    # Placeholders must never be computed as text, where the cache has had their media or may have.
+    codes, placeholders = record.codes().to(prompt.codes.device), prompt.placeholders
+    unknown = (codes == UNKNOWN).any(0)[: max(placeholders.shape[1] - record.folded, 0)]
+    hidden = placeholders[:, record.folded : record.folded + len(unknown)] & unknown
+    if record.media_stop > matched or hidden.any():
+        required = max(required, last_column(placeholders[:, : record.length]))
+    return required
+
+
+def plan(
+    record: Record,
+    cache_rows: int,
+    prompt: Prompt,
+    fingerprint: Fingerprint,
+    obstacle: str | None,
+    rollback_error: Callable[[int], str | None],
+) -> Plan:
+    """`obstacle` is why the model must compute all that it can. `rollback_error` tells if a length can be cut to."""
+    if not record.length:
+        return Plan(0, [], obstacle or "the cache was empty")
+    rows, matched, claimed = _match(record, cache_rows, prompt)
+    required = max(_required(record, prompt, matched), claimed if claimed > prompt.codes.shape[1] else 0)
+    required = max(required, min(claimed, prompt.limit))
+    required = min(required, prompt.limit) if required <= min(record.pinned, matched) else required
+    if claimed > prompt.codes.shape[1]:
+        why = f"it holds {claimed} tokens of unknown origin, and the prompt has only {prompt.codes.shape[1]}"
+    elif matched == record.length:
+        why = "the cache held no more"
+    elif matched >= record.folded and (record.codes()[:, matched - record.folded] == UNKNOWN).any():
+        why = f"the cache's tokens from {matched} on were not computed by an attached model from a 2-D mask"
+    else:
+        why = f"the prompt differs from the cache's tokens at token {matched}"
+    limits = [(matched, why), (prompt.limit, "the prompt's last token is always computed, for its logits")]
+    if record.fingerprint is not None and (change := fingerprint.difference(record.fingerprint)):
+        limits.insert(0, (record.trusted, f"the cache was computed under another state of {change}"))
+    if obstacle and not required:
+        limits.insert(0, (record.trusted, obstacle))
+    unverified = "were computed one at a time, in training mode or under other conditions"
+    limits.append((record.unverified_from, f"the cache's tokens from {record.unverified_from} on {unverified}"))
+    if (record.pinned or claimed) and rows != [each * cache_rows // len(rows) for each in range(len(rows))]:
+        limits.append((0, "the prompts are not in the order of the rows that were put in or edited"))
+    length, reason = min(limits, key=lambda limit: limit[0])
+    blocks = [block for block in record.blocks if block[0] >= required or block[1] <= required]
+    if prompt.has_media:  # which can be computed all together or not at all
+        media = is_media(prompt.codes) | prompt.placeholders
+        blocks.append((first_column(media), last_column(media)))
+    elif record.media_stop > matched:
+        blocks.append((record.folded + first_column(is_media(record.codes())), record.media_stop))
+    if (whole := _outside_blocks(length, blocks)) < length:
+        length, reason = whole, f"the tokens from {whole} on hold only together with later ones"
+    if length and (error := rollback_error(length)):
+        length, reason = 0, f"the cache cannot roll back to {length} tokens: {error}"
+    return Plan(length, rows, reason, required, min(claimed, length))

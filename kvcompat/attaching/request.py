@@ -21,7 +21,8 @@ from kvcompat.attaching.step import Runner
 from kvcompat.caches.base import Cache
 from kvcompat.errors import CacheError
 from kvcompat.reuse import codes, fingerprint, user_code
-from kvcompat.reuse.plan import Reuse
+from kvcompat.reuse.fingerprint import Fingerprint
+from kvcompat.reuse.plan import Plan, Reuse
 from kvcompat.reuse.record import Record
 from kvcompat.storage.tail import Commit
 
@@ -223,7 +224,7 @@ class Request:
         first = FirstStep(
             attached, cache, inputs, self.given, length, expansion, self._may_split, self._chunk_size, obstacle
         )
-        reuse, is_unpadded = first.plan(record, model)
+        reuse, is_unpadded = self.plan(first, record, model)
         self._restore = cache.snapshot(reuse.length)
         inputs, self._prefill = first.apply(reuse, is_unpadded, model)
         if recording is not None:
@@ -234,6 +235,10 @@ class Request:
         if first.prompt.has_media:  # until a pass that is not compiled has shown more
             state.record.media_stop = codes.last_column(codes.is_media(first.prompt.codes))
         return inputs
+
+    def plan(self, first: FirstStep, record: Record, model: Fingerprint | None) -> tuple[Plan, bool]:
+        """See `FirstStep.plan`. This is the last moment at which an empty cache can be given contents."""
+        return first.plan(record, model)
 
     def forward(self, runner: Runner, inputs: Inputs) -> Output:
         """A forward pass with this request's cache."""

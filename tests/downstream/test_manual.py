@@ -15,8 +15,8 @@ from kvcompat.cli import main
 from kvcompat.downstream.shims.registry import SHIMS
 
 MANUAL = (ROOT / "docs" / "downstream.md").read_text(encoding="utf-8")
-SCRIPT, *SNIPPETS = re.findall(r"^```python\n(.*?)^```", MANUAL, re.MULTILINE | re.DOTALL)
-COMMANDS = re.findall(r"^\$ (kvcompat .*)", MANUAL, re.MULTILINE)
+PINNING, SCRIPT, *SNIPPETS = re.findall(r"^```python\n(.*?)^```", MANUAL, re.MULTILINE | re.DOTALL)
+COMMANDS = re.findall(r"^\$ (kvcompat .*)", MANUAL.partition("\n## The shims")[2], re.MULTILINE)
 
 
 def test_the_command_lists_each_shim(capsys):

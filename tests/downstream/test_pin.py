@@ -13,6 +13,7 @@ import torch
 import transformers
 from relics import shipped, with_its_code
 from scenarios import randomise, tokens
+from test_manual import PINNING
 from test_run_command import python, run
 
 import kvcompat
@@ -236,3 +237,9 @@ def test_fix_writes_a_pin_that_works(package, tmp_path):
     (tmp_path / "requirements.txt").write_text(f"transformers=={OLD}")
     assert main(["fix", "--pin", str(tmp_path)]) == 1
     assert importlib.import_module(name).answer()[0] == OLD
+
+
+def test_the_example_of_the_manual(tmp_path):
+    (tmp_path / "llava.py").write_text("import transformers")
+    result = python(tmp_path, "-c", PINNING)
+    assert result.stdout == f"{transformers.__version__}\n", result.stderr

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from kvcompat.downstream.releases import store
@@ -66,8 +67,13 @@ def prepared(wanted: Wanted, companions: Sequence[Wanted]) -> tuple[str, dict[st
     return release.version, environment(release, companions_of(release, companions))
 
 
+@cache
+def _start_of_input() -> int:
+    return os.lseek(0, 0, os.SEEK_CUR)
+
+
 def call(python: Sequence[str], variables: dict[str, str], **streams: Any) -> int:
-    """One of several runs. Each reads the whole of a file on standard input."""
+    """One of several runs. Each reads the same from a file on standard input."""
     with suppress(OSError):
-        os.lseek(0, 0, os.SEEK_SET)
+        os.lseek(0, _start_of_input(), os.SEEK_SET)
     return subprocess.call([sys.executable, *python], env=variables, **streams)

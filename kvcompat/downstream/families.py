@@ -33,6 +33,10 @@ def _prefix(module_name: str) -> str | None:
     return _PREFIXES.get(match[1].replace("_", "")) if match else None
 
 
+def is_built_like_llama(model_class: type) -> bool:
+    return any(_prefix(base.__module__) for base in model_class.__mro__)
+
+
 def each_family(patches: Patches, visit: Callable[[Family], None]) -> None:
     def visit_module(module: ModuleType) -> None:
         visit(Family(module, _prefix(module.__name__) or ""))

@@ -73,6 +73,7 @@ def test_the_record_does_not_grow_with_the_vocabulary():
         ("transformers.TextStreamer()", True),
         ("model.generate(ids, no_such_argument=1)", True),
         ("import no_such_module", False),
+        ("transformers.AutoConfig.for_model('of_the_future')", False),
         ("ids.no_such_method()", False),
         ("(lambda: 0)(x=1)", False),
         ("model(ids + 1000)", False),

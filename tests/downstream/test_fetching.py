@@ -26,6 +26,7 @@ def wheel(folder, name, version, *requires):
     needs = "".join(f"Requires-Dist: {each}\n" for each in requires)
     files = {
         f"{name}/__init__.py": f"__version__ = {version!r}",
+        f"{name}/dependency_versions_table.py": "deps = {}",
         f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}",
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
     }
@@ -46,6 +47,7 @@ def wheels(tmp_path, monkeypatch):
     monkeypatch.setenv("KVCOMPAT_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("KVCOMPAT_WHEELS", str(folder))
     monkeypatch.setenv("KVCOMPAT_INSTALLER", next(iter(INSTALLERS), ""))
+    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     return folder
 
@@ -95,6 +97,13 @@ def test_latest_is_looked_up_again_after_a_day(wheels, monkeypatch):
     assert get("latest").version == "4.59.0"
     monkeypatch.setattr(store, "LATEST_LASTS", -1)
     assert packages(get("latest")) == ["helper-1.0", "tokenizers-2.0", "transformers-4.60.0"]
+
+
+@pytest.mark.skipif("uv" not in INSTALLERS, reason="needs uv")
+def test_the_files_that_uv_shares_with_other_environments_stay_as_they_are(wheels, monkeypatch):
+    monkeypatch.setenv("UV_LINK_MODE", "hardlink")
+    assert "numpy" in (get("4.58.2").folder / "transformers" / "dependency_versions_table.py").read_text()
+    assert {path.read_text() for path in (wheels.parent / "uv").rglob("dependency_versions_table.py")} == {"deps = {}"}
 
 
 @fetches

@@ -4,7 +4,7 @@ import pytest
 import scenarios
 import torch
 import transformers
-from relics import close, same_as_uncached, shipped, uninstalled  # noqa: F401
+from relics import close, pair_attention, same_as_uncached, shipped, uninstalled  # noqa: F401
 from scenarios import generation, tokens
 
 import kvcompat
@@ -75,3 +75,21 @@ def test_a_hook_can_put_in_another_cache_under_the_old_name():
         )
         model(tokens(5), past_key_values=given)
     assert (mine.get_seq_length(), given.get_seq_length()) == (5, 0)
+
+
+def test_an_attention_class_that_does_not_know_its_layer():
+    class Attention(torch.nn.Module):
+        forward = pair_attention
+
+        def __init__(self, other):
+            super().__init__()
+            sizes = ("num_heads", "num_key_value_heads", "num_key_value_groups", "head_dim", "hidden_size")
+            for name in (*sizes, "config", "rotary_emb", "q_proj", "k_proj", "v_proj", "o_proj"):
+                setattr(self, name, getattr(other, name))
+
+    with kvcompat.install():
+        model, right = shipped(), scenarios.uncached(shipped())
+        for layer in model.model.layers:
+            layer.self_attn = Attention(layer.self_attn)
+        same_as_uncached(scenarios.greedy(model), right, [9, 1, 1, 1, 1])
+        same_as_uncached(scenarios.uncached(model), right, right["steps"])

@@ -21,8 +21,8 @@ REMOVED = {
     "use_flash_attention_2": (4, 53),
 }
 _LANDMARKS = [(4, 57), (4, 47), (4, 44), (4, 40), (4, 36), (4, 31)]  # each lies just before a large change
-_ABOUT_A_NAME = (AttributeError, ImportError, KeyError, TypeError, ValueError)
-_SIGNATURE = re.compile(r"keyword argument|positional argument|not used by the model|has removed|no longer")
+_ABOUT_A_NAME = (AttributeError, ImportError, TypeError, ValueError)
+_SIGNATURE = re.compile(r"keyword argument|positional argument|not used by the model|no longer")
 
 
 def advice(error: BaseException, arguments: Sequence[str], pinned: str | None) -> str:
@@ -70,7 +70,7 @@ def _concerns_transformers(error: BaseException) -> bool:
     if not isinstance(error, _ABOUT_A_NAME):
         return False
     message = str(error)
-    if re.search(r"['` ]transformers['`. ]", f" {message}") and not isinstance(error, KeyError):
+    if re.search(r"(from|module|named) '?transformers['. ]|transformers has removed", message):
         return True
     modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
     # As in "'LlamaAttention' object has no attribute", "BertTokenizer has no attribute" and "Trainer.__init__() got"

@@ -39,8 +39,10 @@ def add_dependencies(folder: Path) -> None:
         _install(folder, "--no-deps", "--only-binary=:all:", "tokenizers")
         print("kvcompat: found no wheel of the release's own tokenizers, and took the newest", file=sys.stderr)
     _install(folder, *needs.values())
-    with (folder / "transformers" / "dependency_versions_table.py").open("a", encoding="utf-8") as table:
-        table.write(_RELAXED)
+    table = folder / "transformers" / "dependency_versions_table.py"
+    content = table.read_bytes()
+    table.unlink()  # uv installs hard links to its cache, which other environments share
+    table.write_bytes(content + _RELAXED.encode())
 
 
 def _distribution(folder: Path) -> Distribution:

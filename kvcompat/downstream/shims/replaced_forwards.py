@@ -11,6 +11,7 @@ from transformers import PreTrainedModel, cache_utils
 
 from kvcompat.downstream.cache_choice import keep_every_token
 from kvcompat.downstream.callers import assigned_name, calling_frame, values_unpacked
+from kvcompat.downstream.families import is_built_like_llama
 from kvcompat.downstream.functions import CACHE_NAMES, Traits, is_third_party_class, traits
 from kvcompat.downstream.old_attention import causal_mask, sliding_window
 from kvcompat.downstream.patches import Patches
@@ -20,6 +21,8 @@ from kvcompat.errors import CacheError
 _ATTENTION = ("self_attn", "attention", "attn", "self_attention")
 _HELPERS = {"_attn", "_attn_projections_and_rope", "_merge_heads", "_split_heads", "_upcast_and_reordered_attn"}
 _FUSED = ("scaled_dot_product", "flash", "ALL_ATTENTION_FUNCTIONS")
+# An attention class from before 4.35 has no `layer_idx` or `is_causal`. These stand in for them.
+_places: WeakKeyDictionary[Any, tuple[int, bool]] = WeakKeyDictionary()
 
 
 def replaced_forwards(patches: Patches) -> None:
@@ -38,11 +41,13 @@ def replaced_forwards(patches: Patches) -> None:
         if torch.compiler.is_compiling() or not any(_is_shipped_model(base) for base in type(model).__mro__):
             return original(model, *args, **kwargs)
         found = False
-        for module, is_layer in _parts(model):
+        for module, index, is_layer in _parts(model):
             if (variant := _patched_backend_class(module)) is not None:
                 switched[module], module.__class__ = type(module), variant
             if _is_old(traits(module.forward)):
                 found = True
+                if not is_layer:
+                    _places[module] = index, is_built_like_llama(type(model))
                 if not bridged & set(type(module).__mro__):
                     bridged.add(type(module))
                     patches.wrap(type(module), "__call__", partial(_call_part, is_layer))
@@ -58,12 +63,12 @@ def _is_shipped_model(cls: type) -> bool:
     return cls.__module__.startswith("transformers.models.")
 
 
-def _parts(model: Any) -> Iterator[tuple[Any, bool]]:
+def _parts(model: Any) -> Iterator[tuple[Any, int, bool]]:
     for layers in model._modules.values():
-        for layer in layers._modules.values() if isinstance(layers, torch.nn.ModuleList) else ():
+        for index, layer in enumerate(layers if isinstance(layers, torch.nn.ModuleList) else ()):
             for name in _ATTENTION:
                 if layer is not None and layer._modules.get(name) is not None:
-                    yield from ((layer, True), (layer._modules[name], False))
+                    yield from ((layer, index, True), (layer._modules[name], index, False))
                     break
 
 
@@ -128,9 +133,10 @@ def _call_part(is_layer: bool, original: Any, module: Any, /, *args: Any, **kwar
         outputs = original(module, *args, **kwargs)
         return outputs[0] if isinstance(outputs, tuple) and assigned_name(caller) == "hidden_states" else outputs
 
-    index = getattr(module, "layer_idx", None) or 0
+    place, is_decoder = _places.get(module, (0, False))
+    index = place if getattr(module, "layer_idx", None) is None else module.layer_idx
     is_object = isinstance(cache, cache_utils.Cache)
-    if "attention_mask" in kwargs and (is_object or cache is None) and getattr(module, "is_causal", False):
+    if "attention_mask" in kwargs and (is_object or cache is None) and getattr(module, "is_causal", is_decoder):
         seen = partial(cache.get_seq_length, index) if cache is not None else int
         hidden = args[0] if args else kwargs["hidden_states"]
         kwargs["attention_mask"] = _old_mask(module, forward, kwargs["attention_mask"], hidden, seen)

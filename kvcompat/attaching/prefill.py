@@ -37,6 +37,8 @@ class Prefill:
     chunk_size: int | None = None
     drafts: int = 0
     """How many drafted tokens follow the prompt, in assisted decoding."""
+    evicts: bool = False
+    """Whether the cache takes each chunk as a prompt. They are counted from the end, so padding does not move them."""
 
     def run(self, runner: Runner, inputs: Inputs, cache: Cache) -> Output:
         state = cache.kv_state
@@ -56,12 +58,15 @@ class Prefill:
         assert tokens is not None
         count, prompt = tokens.shape[1], tokens.shape[1] - self.drafts
         cuts = [*range(self.chunk_size or prompt, prompt, self.chunk_size or 1)]
+        cuts = [prompt - cut for cut in reversed(cuts)] if self.evicts else cuts
         cuts += [prompt] if self.drafts and cache.kv_policy.acts_on_prompt else []
         if not cuts:
             return runner.run(inputs, cache)
         logits = tokens
         for start, stop in pairwise([0, *cuts, count]):
             media = media_in(inputs) if start else {}
+            if self.evicts:
+                runner.prompt_length = cache.get_seq_length() + stop - start
             output = runner.run(
                 {name: each for name, each in columns_of(inputs, start, stop).items() if name not in media}, cache
             )

@@ -187,9 +187,15 @@ class FirstStep:
             state.select(Rows.repeated(state.rows, self.copies))
             state.record = record
         builds_masks = self.attached.backend_error or self.attached.implementation == "eager"
-        chunk_size = self.chunk_size or (MASK_CHUNK if length and builds_masks else None)
+        own_size = self.cache.kv_policy.chunk_size if self._is_same_in_chunks() else None
+        chunk_size = self.chunk_size or own_size or (MASK_CHUNK if length and builds_masks else None)
         text = self.distinct.codes if is_unpadded else None
-        return inputs, Prefill(copies, text, chunk_size if splits else None, total - self.prompt_length)
+        return inputs, Prefill(copies, text, chunk_size if splits else None, total - self.prompt_length, bool(own_size))
+
+    def _is_same_in_chunks(self) -> bool:
+        """Token types may make a part bidirectional, and recurrent layers may ignore padding after the first pass."""
+        typed = any(self.inputs.get(name) is not None for name in arguments.TOKEN_TYPES)
+        return not (typed or self.cache.kv_state.natives()) and self.prompt_length <= self.attached.stable_positions
 
     def _cut(self, reuse: Plan) -> None:
         state = self.cache.kv_state

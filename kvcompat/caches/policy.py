@@ -62,6 +62,11 @@ class Policy:
         """Whether the tokens of the last step can always be taken back."""
         return True
 
+    @property
+    def chunk_size(self) -> int | None:
+        """If the cache evicts within a prompt: how many tokens `generate` should feed at a time."""
+        return None
+
     def stacked(self, rows: int, length: int) -> "Policy":
         """The policy for a stack of caches, of that many rows, of which the largest may hold `length` tokens."""
         return self

@@ -213,8 +213,7 @@ class LayerStore:
             spans.append(Span.of(keys, values, tail.offset))
         else:
             fresh = keys.new_ones(keys.shape[:3], dtype=torch.bool) if kept is None else kept[..., -keys.shape[2] :]
-            narrow = torch.int16 if stop <= 2**15 else torch.int32
-            columns = None if kept is None else (fresh.nonzero()[:, 2] + tail.offset).to(narrow)
+            columns = None if kept is None else (fresh.nonzero()[:, 2] + tail.offset).to(column_dtype(stop))
             lengths = fresh.sum(2).flatten().tolist()
             span = Span.of_runs(encode(keys, values, fresh), lengths, keys.shape[1], tail.offset, stop, columns)
             if kept is not None and spans:
@@ -348,6 +347,11 @@ class LayerStore:
         fields, restore_tail = vars(self._with(self.tail)), self.tail.snapshot(keep)
         del fields["tail"]
         return lambda: vars(self).update(fields, tail=restore_tail(), edits=copy.copy(fields["edits"]))
+
+
+def column_dtype(stop: int) -> torch.dtype:
+    """The narrowest that holds the columns before `stop`."""
+    return torch.int16 if stop <= 2**15 else torch.int32
 
 
 def _like(span: Span) -> Pair:

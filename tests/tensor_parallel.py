@@ -17,6 +17,7 @@ caches = {**CACHES, "static": lambda model: kvcompat.StaticCache(model.config, 4
 caches["pyramid"] = lambda model: kvcompat.CompressedCache(model, "knorm", keep=0.25, allocation="pyramid")
 caches["shared budget"] = lambda model: kvcompat.CompressedCache(model, "keydiff", budget=8, allocation="shared")
 caches["tova"] = lambda model: kvcompat.CompressedCache(model, "tova", keep=0.25)
+caches["ratio"] = lambda model: kvcompat.CompressedCache(model, ratio=2)
 right = {name: generate(whole, ids, make(whole), num_beams=2) for name, make in caches.items()}
 
 sharded = transformers.AutoModelForCausalLM.from_pretrained(folder, tp_plan="auto")

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 from harness import (
     close,
     count_tokens,
@@ -23,6 +24,7 @@ from harness import (
 
 import kvcompat
 from kvcompat import CacheError, CompressedCache
+from kvcompat.compression.matching import RIDGE
 from kvcompat.compression.methods import METHODS
 
 pytestmark = full
@@ -34,32 +36,41 @@ def held(cache):
     return float((sum((cache.kept_positions(layer) >= 0).sum((1, 2)) for layer in (0, 1)) / 4).max())
 
 
-def without_evicted(ids, context, cache):
-    """Written apart from the oracle of `verify`, so that each checks the other."""
-    model, length = decoder(attn_implementation="eager"), ids.shape[1]
+def hiding_evicted(length, context, cache):
+    """A model for a text of `length` tokens. Written apart from the oracle of `verify`, so each checks the other."""
+    model = decoder(attn_implementation="eager")
     for index, layer in enumerate(model.model.layers):
         mask = torch.full((1, 4, length, length), -1e9).triu(1)
         for head in range(4):
             gone = sorted(set(range(context)) - set(cache.kept_positions(index)[0, head // 2].tolist()))
             mask[0, head, context:, gone] = -1e9
         layer.self_attn.register_forward_pre_hook(
-            lambda _, args, kwargs, mask=mask: (args, kwargs | {"attention_mask": mask}), with_kwargs=True
+            lambda _, args, kwargs, mask=mask: (
+                args,
+                kwargs | {"attention_mask": mask[:, :, -kwargs["hidden_states"].shape[1] :]},
+            ),
+            with_kwargs=True,
         )
-    return uncached(model, ids)[:, context:]
+    return model
 
 
-@each_method
+def stored(cache, layer):
+    """A layer's keys and values, each in its column, with zeros for the evicted ones."""
+    return cache.layers[layer].store.read(0)
+
+
+@pytest.mark.parametrize("method", [name for name, method in METHODS.items() if not method.refits])
 def test_later_tokens_see_exactly_what_was_kept(method):
     model, ids = decoder(), tokens(604)
     cache = filled(model, ids[:, :600], CompressedCache(model, method, keep=0.25))
     assert held(cache) == 150 and cache.get_seq_length() == 600
     assert cache.nbytes < 0.27 * 600 * 256
-    right = without_evicted(ids, 600, cache)
+    right = uncached(hiding_evicted(604, 600, cache), ids)[:, 600:]
     close(torch.cat([step(model, ids[:, 600:603], cache), step(model, ids[:, 603:], cache)], 1), right)
 
 
 @each_method
-@pytest.mark.parametrize("amount", [{"keep": 0.5}, {"budget": 40}, {"budget": 40, "bits": 8}], ids=str)
+@pytest.mark.parametrize("amount", [{"keep": 0.5}, {"budget": 40}, {"budget": 40, "bits": 8}, {"ratio": 4}], ids=str)
 def test_a_padded_row_equals_that_row_alone(method, amount):
     model, rows = decoder(), (tokens(90), tokens(36, seed=2))
 
@@ -67,7 +78,11 @@ def test_a_padded_row_equals_that_row_alone(method, amount):
         return torch.stack(generate(model, ids, CompressedCache(model, method, **amount), new=9).scores)
 
     # A difference in the last bit of a key can round it to the next of 256 levels.
-    close(scores(left_padded(*rows)), torch.cat([scores(row) for row in rows], 1), 0.05 if "bits" in amount else 1e-3)
+    close(
+        scores(left_padded(*rows)),
+        torch.cat([scores(row) for row in rows], 1),
+        0.05 if amount.keys() & {"bits", "ratio"} else 1e-3,
+    )
 
 
 @each_method
@@ -84,6 +99,71 @@ def test_a_budget_holds_over_turns(method, bits):
     assert cache.get_seq_length() == 67
 
 
+@pytest.mark.parametrize("amount", [{"keep": 0.25}, {"ratio": 27}, {"keep": 0.5, "bits": (3, 8)}], ids=str)
+def test_later_tokens_see_exactly_what_was_refitted(amount):
+    model, ids = decoder(), tokens(304)
+    cache, stock = (
+        filled(model, ids[:, :300], CompressedCache(model, "matching", **amount)),
+        transformers.DynamicCache(),
+    )
+    for layer in (0, 1):
+        stock.update(*stored(cache, layer), layer)
+    right = step(hiding_evicted(304, 300, cache), ids[:, 300:], stock)
+    close(torch.cat([step(model, ids[:, 300:303], cache), step(model, ids[:, 303:], cache)], 1), right)
+
+
+def test_values_are_refitted_to_the_models_own_repetition():
+    model, ids = decoder(attn_implementation="eager"), tokens(50)
+    attentions = model(ids.repeat(1, 2), output_attentions=True, use_cache=False).attentions
+    whole = filled(model, ids, kvcompat.DynamicCache())
+    cache = filled(model, ids, CompressedCache(model, "matching", keep=0.3))
+    for layer, head in ((0, 0), (0, 1), (1, 0), (1, 1)):
+        kept = (positions := cache.kept_positions(layer)[0, head])[positions >= 0]
+        weights = attentions[layer][0, 2 * head : 2 * head + 2, 50:, :50].flatten(0, 1).double()
+        keys, values = (each[0, head] for each in whole[layer])
+        design, targets = (each / each.sum(1, keepdim=True) for each in (weights[:, kept], weights))
+        errors = targets @ values.double() - design @ values[kept].double()
+        change = torch.linalg.solve(design.T @ design + RIDGE * torch.eye(len(kept)), design.T @ errors)
+        assert change.abs().max() > 0.5
+        close(stored(cache, layer)[0][0, head, kept], keys[kept], 0)
+        close(stored(cache, layer)[1][0, head, kept], values[kept] + change, 0.01)
+
+
+@pytest.mark.parametrize("amount", [{"keep": 1.0}, {"budget": 200}], ids=str)
+def test_nothing_is_refitted_if_nothing_is_evicted(amount):
+    model, ids = decoder(), left_padded(tokens(150), tokens(20, seed=2))
+    same(generate(model, ids, CompressedCache(model, "matching", **amount)), generate(model, ids, use_cache=False))
+
+
+@since("4.53")
+def test_tokens_behind_a_sliding_window_are_not_fitted_to():
+    model, ids = decoder("Mistral", sliding_window=12), tokens(60)
+    same(generate(model, ids, CompressedCache(model, "matching", 0.5)), generate(model, ids, use_cache=False))
+
+
+def test_a_later_turn_leaves_refitted_values_as_they_are():
+    model = decoder()
+    cache = filled(model, tokens(60), CompressedCache(model, "matching", budget=24, bits=4))
+    before = stored(cache, 1)
+    step(model, tokens(10, seed=2), cache)
+    for head, positions in enumerate(cache.kept_positions(1)[0]):
+        old = positions[(positions >= 0) & (positions < 60)]
+        assert len(old) and all(
+            torch.equal(a[0, head, old], b[0, head, old]) for a, b in zip(before, stored(cache, 1), strict=True)
+        )
+
+
+@pytest.mark.parametrize("amount", [{"ratio": 8}, {"budget": 24, "bits": (4, 3)}], ids=str)
+def test_a_refitted_cache_is_saved_and_serves_beams(amount, tmp_path):
+    model, ids = decoder(), tokens(90)
+    cache = filled(model, ids[:, :80], CompressedCache(model, "matching", **amount))
+    cache.save(tmp_path / "cache.safetensors")
+    loaded = kvcompat.load(tmp_path / "cache.safetensors")
+    assert (loaded.method, loaded.ratio, loaded.bits) == ("matching", cache.ratio, cache.bits)
+    same(*(generate(model, ids, each, num_beams=2) for each in (loaded, cache)))
+    assert loaded.last_reuse.reused == 80
+
+
 def test_h2o_accumulates_over_evictions():
     model, ids = decoder(num_hidden_layers=1, attn_implementation="eager"), tokens(40)
     cache, total = CompressedCache(model, "h2o", budget=16), torch.zeros(2, 40)
@@ -98,14 +178,14 @@ def test_h2o_accumulates_over_evictions():
 def test_kvzip_scores_by_the_models_own_repetition():
     model, ids = decoder(attn_implementation="eager"), tokens(50)
     attentions = model(ids.repeat(1, 2), output_attentions=True).attentions
-    cache = filled(model, ids, CompressedCache(model, budget=20))
+    cache = filled(model, ids, CompressedCache(model, "kvzip", budget=20))
     for layer, weights in zip(cache.layers, attentions, strict=True):
         peaks, body = weights[0, :, 50:, :50].unflatten(0, (2, 2)).amax((1, 2)), layer.store.spans[0]
         heads = torch.arange(2).repeat_interleave(torch.tensor(body.lengths))
         close(body.scores, peaks[heads, body.columns.long()] / peaks.mean(1)[heads].sqrt())
 
 
-@pytest.mark.parametrize("method", ["snapkv", "h2o", "kvzip"])
+@pytest.mark.parametrize("method", ["snapkv", "h2o", "kvzip", "matching"])
 def test_a_prompt_in_chunks_or_as_embeddings_is_compressed_once(method):
     model, ids = decoder(), tokens(100)
     whole, chunked = filled(model, ids, CompressedCache(model, method, 0.5)), CompressedCache(model, method, 0.5)
@@ -155,6 +235,30 @@ def test_many_questions_share_a_compressed_context(bits):
     assert max(fed) == 10 and cache.nbytes == size
 
 
+@pytest.mark.parametrize("amount", [{"ratio": 8}, {"keep": 0.5}, {"budget": 60}], ids=str)
+def test_later_questions_cost_only_their_own_tokens(amount):
+    model, document = decoder(), tokens(200)
+    cache = CompressedCache(model, **amount)
+    generate(model, torch.cat([document, tokens(8, seed=2)], 1), cache, new=1)
+    fed = count_tokens(model)
+    for seed in (4, 5):
+        ids, columns = torch.cat([document, tokens(8, seed=seed)], 1), cache.kept_positions(0)
+        fed.clear()
+        generate(model, ids, cache, new=1)
+        assert cache.last_reuse[:2] == (200, 8)
+        assert fed == ([8, 8] if "budget" in amount else [8])  # under a budget, new tokens are repeated too
+        for before, after in zip(columns[0].tolist(), cache.kept_positions(0)[0].tolist(), strict=True):
+            assert {each for each in after if 0 <= each < 200} <= set(before)
+
+
+def test_a_later_question_does_not_see_the_first():
+    model, document = decoder(), tokens(200)
+    cache, ids = CompressedCache(model, "kvzip", 0.5), torch.cat([document, tokens(8, seed=3)], 1)
+    generate(model, torch.cat([document, tokens(8, seed=2)], 1), cache)
+    got = generate(model, ids, cache, new=1).scores[0]
+    close(got, uncached(hiding_evicted(208, 200, cache), ids)[:, -1])
+
+
 def test_another_prompt_starts_again():
     model = decoder()
     cache = filled(model, tokens(60), CompressedCache(model, keep=0.5))
@@ -194,7 +298,12 @@ def test_a_prompt_shorter_than_the_window_is_kept_whole():
         ({"keep": 1.5}, "keep"),
         ({"keep": float("nan")}, "keep"),
         ({}, "either"),
-        ({"keep": 0.5, "budget": 8}, "not both"),
+        ({"keep": 0.5, "budget": 8}, "only one"),
+        ({"ratio": 20, "budget": 8}, "only one"),
+        ({"ratio": 0.05}, "1 or more"),
+        ({"ratio": float("inf")}, "1 or more"),
+        ({"ratio": "20"}, "1 or more"),
+        ({"ratio": 20, "bits": (4, 5)}, "bits"),
         ({"budget": 0}, "budget"),
         ({"keep": 0.5, "method": "magic"}, "unknown method"),
         ({"keep": 0.5, "bits": 5}, "bits"),
@@ -225,7 +334,7 @@ def latent():
 @since("5.24")
 @pytest.mark.parametrize("build", [latent, lambda: decoder("DiffLlama")], ids=["latent", "differential"])
 @pytest.mark.parametrize("amount", [{"keep": 0.4}, {"budget": 8}], ids=str)
-@pytest.mark.parametrize("method", ["kvzip", "keydiff"])
+@pytest.mark.parametrize("method", ["matching", "kvzip", "keydiff"])
 def test_a_model_that_reworks_its_keys_keeps_the_same_tokens_in_every_head(build, method, amount):
     model = build()
     report = kvcompat.verify(model, lambda: CompressedCache(model, method, **amount))

@@ -234,7 +234,12 @@ def test_sink():
 @full
 @pytest.mark.parametrize(
     "settings",
-    [{"keep": 0.5}, {"budget": 8}, {"method": "h2o", "budget": 8}, {"method": "snapkv", "budget": 8}],
+    [
+        {"method": "kvzip", "keep": 0.5},
+        {"method": "kvzip", "budget": 8},
+        {"method": "h2o", "budget": 8},
+        {"method": "snapkv", "budget": 8},
+    ],
     ids=str,
 )
 def test_compressed(settings):

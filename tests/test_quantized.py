@@ -4,6 +4,7 @@ import types
 
 import pytest
 import torch
+import transformers
 from harness import attached, close, decoder, filled, full, generate, left_padded, pair, step, tokens, uncached
 
 from kvcompat import CacheError, QuantizedCache
@@ -17,15 +18,16 @@ def rounded(groups, bits):
     return ((groups - low.half()) / step_size).round().clamp(0, 2**bits - 1) * step_size + low.half()
 
 
-@pytest.mark.parametrize("bits", [8, 4, 2])
+@pytest.mark.parametrize("bits", [8, 4, 3, 2, (4, 3), (2, 8)], ids=str)
 def test_keys_by_channel_and_values_by_token(bits):
     cache, (keys, values) = QuantizedCache(bits, 32, 16), pair(16 + 256, width=64)
+    key_bits, value_bits = bits if isinstance(bits, tuple) else (bits, bits)
     keys[..., 3] *= 100
     assert torch.equal(cache.update(keys, values, 0)[0], keys)  # the step that writes them sees them as they are
     old_keys, old_values = keys[:, :, :256].mT.unflatten(3, (8, 32)), values[:, :, :256].unflatten(3, (2, 32))
-    close(cache.key_cache[0], torch.cat([rounded(old_keys, bits).flatten(3).mT, keys[:, :, 256:]], 2), 1e-4)
-    close(cache.value_cache[0], torch.cat([rounded(old_values, bits).flatten(3), values[:, :, 256:]], 2), 1e-4)
-    assert cache.nbytes == pytest.approx(2 * 2 * 64 * (256 * (bits + 1) / 8 + 16 * 4), rel=0.01)
+    close(cache.key_cache[0], torch.cat([rounded(old_keys, key_bits).flatten(3).mT, keys[:, :, 256:]], 2), 1e-4)
+    close(cache.value_cache[0], torch.cat([rounded(old_values, value_bits).flatten(3), values[:, :, 256:]], 2), 1e-4)
+    assert cache.nbytes == pytest.approx(2 * 2 * 64 * (256 * (key_bits + value_bits + 2) / 16 + 16 * 4), rel=0.01)
 
 
 def test_each_token_is_quantised_once():
@@ -53,6 +55,15 @@ def test_rollback_into_the_packed_part():
     close(step(model, ids[:, 150:151], cache), uncached(model, ids)[:, 150:151], 0.2)
 
 
+@pytest.mark.parametrize("bits", [3, (4, 3), (3, 8)], ids=str)
+def test_decoding_reads_three_bits_and_pairs(bits):
+    model, ids, stock = attached(), tokens(301), transformers.DynamicCache()
+    cache = filled(model, ids[:, :300], QuantizedCache(bits, 8, 8))
+    for layer, (keys, values) in enumerate(cache):
+        stock.update(keys, values, layer)
+    close(step(model, ids[:, 300:], cache), step(decoder(), ids[:, 300:], stock))
+
+
 @pytest.mark.parametrize("build", [decoder, attached])
 def test_a_padded_row_equals_that_row_alone(build):
     model, short = build(), tokens(21, seed=2)
@@ -69,6 +80,13 @@ def test_the_arguments_of_transformers_classes():
     config = decoder().config
     caches = QuantizedCache("hqq", config, 2, 0, 0, 16, 5), QuantizedCache(old), QuantizedCache(cache_config=vars(old))
     assert {(each.nbits, each.q_group_size, each.residual_length) for each in caches} == {(2, 16, 5)}
-    for bad in ({"nbits": 5}, {"q_group_size": 0}, {"residual_length": -1}, {"groups": 2}):
+    for bad in (
+        {"nbits": 5},
+        {"nbits": (4, 3, 2)},
+        {"nbits": (4, None)},
+        {"q_group_size": 0},
+        {"residual_length": -1},
+        {"groups": 2},
+    ):
         with pytest.raises(CacheError, match=next(iter(bad))):
             QuantizedCache(**bad)

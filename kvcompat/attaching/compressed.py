@@ -34,20 +34,21 @@ def _attach_if_fit(model: nn.Module) -> Model:
 
 
 class CompressedCache(DynamicCache):
-    """Keeps the tokens that a method scores highest, and frees the others. Give one of `keep` and `budget`.
+    """Keeps the tokens that a method scores highest, and frees the others. Give one of `ratio`, `keep` and `budget`.
 
     Args:
         model: the model, which this attaches.
-        method: "kvzip", "streaming", "snapkv", "pyramidkv", "h2o", "tova", "knorm" or "keydiff"; or a function from
-            `Evidence` to scores.
+        method: "matching", which also refits the values that stay; "kvzip", "streaming", "snapkv", "pyramidkv", "h2o",
+            "tova", "knorm" or "keydiff", which leave them as they are; or a function from `Evidence` to scores.
         keep: the share of the prompt that stays, in (0, 1].
-        budget: the tokens that a head may hold on average, while decoding and over turns too.
+        budget: the tokens that a head may hold on average, within a long prompt, while decoding and over turns.
         bits: also quantise what is kept, to 8, 4, 3 or 2 bits, or to a pair of those for keys and values.
-        tokenizer: lets kvzip ask the model in words to repeat the text.
+        tokenizer: lets matching and kvzip ask the model in words to repeat the text.
         allocation: "uniform", "pyramid" or "shared"; by default that of the method's paper.
+        ratio: how many times smaller than in bfloat16 the prompt becomes. It sets the share, and by default the bits.
 
     Example:
-        model.generate(**prompt, past_key_values=kvcompat.CompressedCache(model, keep=0.25, bits=4))
+        model.generate(**prompt, past_key_values=kvcompat.CompressedCache(model, ratio=20, tokenizer=tokenizer))
     """
 
     policy_class = EvictionPolicy
@@ -62,10 +63,11 @@ class CompressedCache(DynamicCache):
         bits: Bits | None = None,
         tokenizer: Tokenizer | None = None,
         allocation: str | None = None,
+        ratio: float | None = None,
     ) -> None:
         prompts, method = list(Prompts.of(tokenizer)), "None" if method is None else method
         policy = EvictionPolicy(
-            method=method, keep=keep, budget=budget, bits=bits, allocation=allocation, prompts=prompts
+            method=method, keep=keep, budget=budget, ratio=ratio, bits=bits, allocation=allocation, prompts=prompts
         )
         self._configure(policy, plan.plan(_attach_if_fit(model).config))
 
@@ -83,6 +85,11 @@ class CompressedCache(DynamicCache):
     def budget(self) -> int | None:
         """The tokens that a head may hold on average."""
         return self.kv_policy.budget
+
+    @property
+    def ratio(self) -> float | None:
+        """How many times smaller than in bfloat16 the prompt becomes."""
+        return self.kv_policy.ratio
 
     @property
     def bits(self) -> Bits | None:

@@ -1,5 +1,7 @@
 """The policy of a `CompressedCache`: when to evict, and how many tokens."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from numbers import Real
@@ -18,21 +20,24 @@ from kvcompat.caches.evicted import EvictedView, release_transformed
 from kvcompat.caches.policy import Policy
 from kvcompat.caches.quantized import Bits, checked_bits, quant_config
 from kvcompat.caches.state import CacheState, Step
-from kvcompat.compression import methods
+from kvcompat.compression import encoding, methods, sizes
 from kvcompat.compression.budgets import ALLOCATIONS, across
 from kvcompat.compression.choice import choose
 from kvcompat.compression.evidence import Scorer
 from kvcompat.compression.methods import Method
 from kvcompat.compression.scorers.kvzip import Prompts
 from kvcompat.errors import CacheError
-from kvcompat.storage.codec import Codec, Packed, Plain
+from kvcompat.storage.codec import QuantConfig
 from kvcompat.storage.growing import GrowingTail
-from kvcompat.storage.layer import LayerStore
+from kvcompat.storage.layer import Encoder, LayerStore
 from kvcompat.storage.tail import despite_interrupt
 from kvcompat.storage.tensors import Pair
 
 GROUP_SIZE = 64
 """With `bits`: the tokens that share the scale of a key's channel, and the channels that share that of a value."""
+WIDE_GROUP_SIZE = 128
+"""The same with `ratio`, or for a method that refits: there the bytes of more scales are better spent on tokens."""
+MIN_CHUNK = 16
 NEEDS_ATTACH = "CompressedCache needs its model to be attached, and not compiled; call kvcompat.attach(model)"
 
 Targets = list[int | None]
@@ -47,6 +52,7 @@ class EvictionPolicy(Policy):
     """None in a loaded cache whose scorer was a function, which a file cannot hold."""
     keep: float | None = None
     budget: int | None = None
+    ratio: float | None = None
     bits: Bits | None = None
     allocation: str | None = None
     prompts: list[list[int]] = field(default_factory=lambda: [[], []])
@@ -57,17 +63,24 @@ class EvictionPolicy(Policy):
     acts_on_prompt = True
 
     def __post_init__(self) -> None:
-        keep, allocation = self.keep, self.allocation or self.scoring.allocation
-        if (keep is None) == (self.budget is None):
-            raise CacheError("give either keep, a share of the prompt, or budget, a number of tokens; not both")
-        if keep is not None and (isinstance(keep, bool) or not isinstance(keep, Real) or not 0 < float(keep) <= 1):
+        keep, ratio, allocation = self.keep, self.ratio, self.allocation or self.scoring.allocation
+        if [keep, self.budget, ratio].count(None) != 2:
+            raise CacheError(
+                "give either keep, a share of the prompt; or budget, a number of tokens; or ratio, how many times "
+                "smaller than in bfloat16; and only one of them"
+            )
+        if ratio is not None and not (_is_number(ratio) and 1 <= ratio < math.inf):
+            raise CacheError(f"ratio is how many times smaller the cache gets, so it must be 1 or more, not {ratio!r}")
+        if keep is not None and not (_is_number(keep) and 0 < keep <= 1):
             raise CacheError(f"keep is the share of the prompt that stays, so it must be in (0, 1], not {keep!r}")
         if allocation not in ALLOCATIONS:
             raise CacheError(f"unknown allocation {allocation!r}; use one of {', '.join(ALLOCATIONS)}")
+        bits = sizes.bits_for(ratio) if self.bits is None and ratio is not None else self.bits
         vars(self).update(
+            ratio=None if ratio is None else float(ratio),
             keep=None if keep is None else float(keep),
             budget=None if self.budget is None else whole_number(self.budget, "budget", 1),
-            bits=None if self.bits is None else checked_bits(self.bits, "bits"),
+            bits=None if bits is None else checked_bits(bits, "bits"),
             allocation=allocation,
         )
 
@@ -86,6 +99,12 @@ class EvictionPolicy(Policy):
     @property
     def takes_drafts(self) -> bool:
         return self.budget is None
+
+    @property
+    def chunk_size(self) -> int | None:
+        """Half the budget; a quarter where new tokens weigh more than kept ones: unquantised, or with their queries."""
+        is_heavy = self.bits is not None or self.scoring.queries != 0
+        return None if self.budget is None else max(self.budget // (4 if is_heavy else 2), MIN_CHUNK)
 
     def will_evict(self, state: CacheState) -> bool:
         first = state.first_store()
@@ -118,16 +137,15 @@ class EvictionPolicy(Policy):
         """None if no eviction is due. `whole` says that a prompt has ended, and not a decoding step."""
         first = stores[0]
         rows, tail = first.rows, first.seen - first.tail.offset
-        if self.keep is not None:
-            lengths = [tail] * rows if non_pad_mask is None else non_pad_mask.sum(1).tolist()
-            return [max(int(self.keep * each), 1) if each > self.scoring.window else None for each in lengths]
-        assert self.budget is not None
+        if self.budget is None:
+            keep, lengths = self.keep or self._share(first), _lengths(first, non_pad_mask)
+            return [max(int(keep * each), 1) if each > self.scoring.window else None for each in lengths]
         slack = self.budget // 8  # evicting more than is due spares the next steps an eviction each
         # On a schedule where it matters when a token leaves the tail, so that no row decides that for another.
         if self.bits is not None or self.scoring.repeats:
             return [self.budget - slack] * rows if whole or tail > slack else None
         spans = [span for store in stores for span in store.spans]
-        slots = [sum([span.slots_by_row[row * span.rows // rows] for span in spans]) for row in range(rows)]
+        slots = [_slots(stores, row) for row in range(rows)]
         everywhere = shards.gather(slots) if self.allocation == "shared" else [slots]
         heads = sum(span.kv_heads for span in spans) * len(everywhere) or 1
         held = [sum(row) / heads for row in zip(*everywhere, strict=True)]
@@ -144,18 +162,22 @@ class EvictionPolicy(Policy):
         shards = Shards.of(context.model, (stores[0].heads or (0,))[0])
         if (targets := self.targets(stores, non_pad_mask, whole, shards)) is None:
             return
+        repeated = None
         with torch.no_grad():
-            repeats = method.repeats and (self.budget is not None or (any(targets) and self.keep != 1))
-            repeated = repetition.scores(stores, context, non_pad_mask, Prompts(*self.prompts)) if repeats else None
+            if method.repeats and any(targets) and self.keep != 1:
+                prompts = Prompts(*self.prompts)
+                repeated = repetition.repeat(stores, context, non_pad_mask, prompts, targets, method.refits, shards)
             allocation = across(
                 shards, ALLOCATIONS[str(self.allocation)], method.pooled and self.allocation != "shared"
             )
-            chosen = choose(stores, method, allocation, targets, non_pad_mask, repeated)
-        carries = self.budget is not None and (method.repeats or method.tally is not None)
-        commits = [
-            store.plan_seal(None, partial(self._encode, not store.spans), kept, scores if carries else None)
-            for store, (kept, scores) in zip(stores, chosen, strict=True)
-        ]
+            resize = None if self.ratio is None else partial(self._resize, stores, non_pad_mask, shards)
+            chosen = choose(stores, method, allocation, targets, non_pad_mask, repeated and repeated.scores, resize)
+        carries, commits = self.budget is not None and (method.repeats or method.tally is not None), []
+        for index, (store, (kept, scores)) in enumerate(zip(stores, chosen, strict=True)):
+            encode = self._encoder(
+                store, kept, repeated.references[index] if repeated else [None] * store.rows, non_pad_mask
+            )
+            commits.append(store.plan_seal(None, encode, kept, scores if carries else None))
 
         def commit() -> None:
             for store, each in zip(stores, commits, strict=True):
@@ -165,12 +187,55 @@ class EvictionPolicy(Policy):
 
         despite_interrupt(commit)
 
-    def _encode(self, is_first: bool, keys: Tensor, values: Tensor, kept: Tensor) -> Codec:
+    def _config(self, store: LayerStore, row: int = 0) -> QuantConfig | None:
         """A head's first key draws much of the attention and is far from the others, so it is a group of its own."""
-        if self.bits is None:
-            return Plain(keys[kept], values[kept])
-        config = quant_config(self.bits, GROUP_SIZE, sinks=int(is_first))
-        return Packed.of(keys[kept], values[kept], kept.sum(2).flatten().tolist(), config)
+        group_size = WIDE_GROUP_SIZE if self.ratio is not None or self.scoring.refits else GROUP_SIZE
+        return None if self.bits is None else quant_config(self.bits, group_size, int(not _slots([store], row)))
+
+    def _encoder(
+        self, store: LayerStore, kept: Tensor, references: list[encoding.References | None], non_pad_mask: Tensor | None
+    ) -> Encoder:
+        configs = [self._config(store, row) for row in range(store.rows)]
+        return lambda *_: encoding.encode(store, kept, configs, references, non_pad_mask)
+
+    def _share(self, store: LayerStore) -> float:
+        """With `ratio`: about the share that stays. `_resize` makes it exact."""
+        assert self.ratio is not None
+        config = self._config(store)
+        bits = 8 * store.tail.read()[0].itemsize if config is None else (config.key_bits + config.value_bits + 1) / 2
+        return min(16 / bits / self.ratio, 1)
+
+    def _resize(
+        self,
+        stores: list[LayerStore],
+        non_pad_mask: Tensor | None,
+        shards: Shards,
+        row: int,
+        guess: int,
+        allocate: Callable[[int, int], list[Tensor]],
+    ) -> int:
+        """The slots a head that give this row the size that `ratio` asks for."""
+        assert self.ratio is not None
+        tokens, config = _lengths(stores[0], non_pad_mask)[row], self._config(stores[0])
+
+        def size(slots: int) -> int:
+            return sum(shards.gather(sizes.row_bytes(stores, row, allocate(slots, self.scoring.window), config)))
+
+        wanted = sum(shards.gather(sizes.bfloat16_bytes(stores, tokens))) / self.ratio
+        return sizes.slots_for(wanted, size, guess, tokens)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def _slots(stores: list[LayerStore], row: int) -> int:
+    """How many slots a row has in these layers' spans."""
+    return sum([span.slots_by_row[row * span.rows // store.rows] for store in stores for span in store.spans])
+
+
+def _lengths(store: LayerStore, non_pad_mask: Tensor | None) -> list[int]:
+    return [store.seen] * store.rows if non_pad_mask is None else non_pad_mask.sum(1).tolist()
 
 
 def _lost_scorer(evidence: object) -> Tensor:
@@ -212,7 +277,7 @@ class EvictionStep:
             if keys is not None:
                 raise CacheError(
                     "this model changes its keys between the cache and its attention, so they cannot be scored by "
-                    "queries; use the method kvzip, keydiff, knorm or streaming"
+                    "queries; use the method matching, kvzip, keydiff, knorm or streaming"
                 )
             store.scale = call.scale
             store.remember("queries", call.query, wanted)

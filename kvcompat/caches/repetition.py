@@ -1,6 +1,8 @@
-"""Have the model repeat the tokens in a compressed cache's tail, for kvzip to score them."""
+"""Have the model repeat the tokens in a compressed cache's tail, to score them and to sample its queries."""
 
-from typing import cast
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -9,10 +11,13 @@ from kvcompat.adapters import plan
 from kvcompat.adapters.attention import AttentionCall
 from kvcompat.adapters.inputs import LAST_LOGITS, NEUTRAL
 from kvcompat.adapters.native import map_tensors
+from kvcompat.adapters.shards import Shards
 from kvcompat.adapters.upstream import Inputs
 from kvcompat.caches.base import Cache
 from kvcompat.caches.context import ForwardContext
-from kvcompat.compression.scorers import kvzip
+from kvcompat.compression import matching
+from kvcompat.compression.encoding import References
+from kvcompat.compression.scorers import consensus, kvzip
 from kvcompat.errors import CacheError
 from kvcompat.storage.layer import LayerStore
 
@@ -32,27 +37,52 @@ def remember_tokens(store: LayerStore, context: ForwardContext) -> None:
     store.remember("inputs", tokens[:, None] if tokens.is_floating_point() else tokens[:, None, :, None])
 
 
-def scores(
-    stores: list[LayerStore], context: ForwardContext, non_pad_mask: Tensor | None, prompts: kvzip.Prompts
-) -> list[Tensor]:
-    """For each of `stores`, the (rows, kv_heads, tokens) scores of its tail."""
+class Repetition(NamedTuple):
+    """What the model showed while it repeated the tail. Each list has an item for each layer."""
+
+    scores: list[Tensor]
+    """(rows, kv_heads, tokens)"""
+    references: list[list[References | None]]
+    """For each row; None if it is not to be refitted."""
+
+
+def repeat(
+    stores: list[LayerStore],
+    context: ForwardContext,
+    non_pad_mask: Tensor | None,
+    prompts: kvzip.Prompts,
+    targets: list[int | None],
+    refits: bool,
+    shards: Shards,
+) -> Repetition:
+    """Repeat each row that has a target, on its own. `refits` is that of the method."""
     tails = [store.tail.read()[0] for store in stores]
     peaks = [keys.new_zeros(keys.shape[:3], dtype=torch.float32) for keys in tails]
     del tails  # so that the repetition may append in place
-    for row, tokens in enumerate(stores[0].scorer_state["inputs"][:, 0]):
+    result = Repetition(peaks, [[None] * stores[0].rows for _ in stores])
+    for row, target in enumerate(targets):
+        mask = torch.ones(stores[0].seen, dtype=torch.bool) if non_pad_mask is None else non_pad_mask[row].cpu()
+        slots = mask[stores[0].tail.offset :].nonzero()[:, 0]
+        if target is None or not len(slots):
+            continue
         alone = cast(Cache, context.cache)._copied(LayerStore.fork)
         alone.kv_state.is_scratch = True
         if alone.kv_state.rows > 1:
             alone.batch_select_indices([row])
-        mask = torch.ones(stores[0].seen, dtype=torch.bool) if non_pad_mask is None else non_pad_mask[row].cpu()
-        slots = mask[stores[0].tail.offset :].nonzero()[:, 0]
-        for prompt, fed, scored in kvzip.chunks(len(slots), prompts) if len(slots) else ():
+        tokens, chunks = stores[0].scorer_state["inputs"][row, 0], []
+        share = target / int(mask.sum())
+        sample = partial(matching.sample_queries, tokens=len(slots), share=share) if refits else None
+        for prompt, fed, scored in kvzip.chunks(len(slots), prompts):
             inputs = _inputs(context, row, mask, prompt, tokens[slots[fed]])
-            for layer, peak in zip(peaks, _repeat(alone, context, inputs, mask, slots[scored]), strict=True):
-                layer[row][:, slots[scored]] = peak
-        for layer in peaks:
-            layer[row][:, slots] = kvzip.balanced(layer[row][:, slots])
-    return peaks
+            chunks.append(_repeat_chunk(alone, context, inputs, mask, slots[scored], sample))
+        layers = list(zip(*chunks, strict=True))
+        own = [torch.cat([peak for peak, _ in layer], 1) for layer in layers]
+        for index, peak in enumerate(consensus.weighted(own, shards) if refits else own):
+            peaks[index][row][:, slots] = kvzip.balanced(peak)
+            if samples := [each for _, each in layers[index] if each is not None]:
+                queries = torch.cat([each.queries for each in samples], 1)
+                result.references[index][row] = References(queries, samples[0].scale)
+    return result
 
 
 def _inputs(context: ForwardContext, row: int, mask: Tensor, prompt: list[int], text: Tensor) -> Inputs:
@@ -73,19 +103,36 @@ def _inputs(context: ForwardContext, row: int, mask: Tensor, prompt: list[int], 
         start = int(max(min(int(mask.sum()), last - count), 0))
         inputs[f"{prefix}position_ids"] = torch.arange(start, start + count, device=device)[None]
     elif len(mask) + count > plan.learned_positions(context.model):
-        raise CacheError("kvzip has the model repeat the text, and this one has too few positions; use another method")
+        raise CacheError("this method has the model repeat the text, and it has too few positions; use another method")
     return inputs
 
 
-def _repeat(cache: Cache, context: ForwardContext, inputs: Inputs, mask: Tensor, scored: Tensor) -> list[Tensor]:
-    """Run a one-row cache on `inputs`, and return each layer's scores for the slots `scored` of its tail."""
-    state, seen, peaks = cache.kv_state, cache.get_seq_length(), {}
+def _repeat_chunk(
+    cache: Cache,
+    context: ForwardContext,
+    inputs: Inputs,
+    mask: Tensor,
+    scored: Tensor,
+    sample: Callable[[Tensor, int], Tensor] | None,
+) -> list[tuple[Tensor, References | None]]:
+    """Run a one-row cache on `inputs`, and return each layer's scores for the slots `scored` of its tail.
+
+    With `sample`, also some of its queries. A layer whose keys the model transforms has none, as its queries do not
+    meet the keys that are stored.
+    """
+    state, seen = cache.kv_state, cache.get_seq_length()
+    peaks: dict[int, tuple[Tensor, References | None]] = {}
 
     def score(index: int, store: LayerStore, call: AttentionCall, transformed: Tensor | None) -> None:
         tail = store.tail.read()[0][0] if transformed is None else transformed[0, :, store.tail.offset :]
         sinks, queries = _sinks(store, mask, scored, transformed), call.query[0]
         peak = kvzip.peak_attention(queries, sinks, tail[:, scored], tail[:, -queries.shape[1] :], call.scale)
-        peaks[index] = peak if transformed is None else peak.amax(0, keepdim=True)
+        if transformed is not None:
+            peaks[index] = peak.amax(0, keepdim=True), None
+        elif sample is None:
+            peaks[index] = peak, None
+        else:
+            peaks[index] = peak, References(sample(queries, len(tail)), call.scale)
 
     state.query_hook = score
     if state.natives():
@@ -99,10 +146,11 @@ def _repeat(cache: Cache, context: ForwardContext, inputs: Inputs, mask: Tensor,
 
 def _sinks(store: LayerStore, mask: Tensor, scored: Tensor, transformed: Tensor | None) -> Tensor:
     """The keys of the first tokens that each head holds, unless they are among the `scored`."""
-    if not store.spans:
+    if not store.spans or not any(store.spans[0].lengths):  # the row may have had only padding so far
         first = mask.nonzero()[: kvzip.SINKS, 0]
-        keys = store.tail.read()[0] if transformed is None else transformed
-        return keys[0][:, first[first < scored[0]]]
+        start = store.tail.offset
+        keys = store.tail.read()[0] if transformed is None else transformed[:, :, start:]
+        return keys[0][:, first[(first >= start) & (first < start + scored[0])] - start]
     keys, _, columns = store.spans[0].rectangle()
     order = (columns[0] < 0).int().argsort(stable=True)[:, : kvzip.SINKS]
     return (

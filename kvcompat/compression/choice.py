@@ -1,5 +1,7 @@
 """Choose, one row at a time so that no row depends on its neighbours, which candidates each layer keeps."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,6 +15,9 @@ from kvcompat.kernels.reference import joined
 from kvcompat.storage.layer import LayerStore
 from kvcompat.storage.tensors import for_rows
 
+Resize = Callable[[int, int, Callable[[int, int], list[Tensor]]], int]
+"""(row, its target, the allocation of its scores) -> a better target."""
+
 
 class Candidates(NamedTuple):
     """All that a layer holds, as (rows, kv_heads, slots): the slots of its spans, and then those of its tail."""
@@ -20,12 +25,12 @@ class Candidates(NamedTuple):
     keys: Tensor
     values: Tensor
     columns: Tensor
-    """-1 in an empty slot."""
+    """-1 in an empty slot, and for padding."""
     scores: Tensor
     """From the last eviction; 0 for newer tokens."""
 
     @classmethod
-    def of(cls, store: LayerStore) -> "Candidates":
+    def of(cls, store: LayerStore, non_pad_mask: Tensor | None = None) -> "Candidates":
         keys, values, columns = joined(store.segmented(), store.seen)
         scores, start = torch.zeros_like(columns, dtype=torch.float32), 0
         for span in store.spans:
@@ -34,7 +39,15 @@ class Candidates(NamedTuple):
                 0 if span.scores is None else for_rows(span.spread(span.scores), store.rows),
                 stop,
             )
+        if non_pad_mask is not None:
+            visible = non_pad_mask.to(columns.device)[:, None].take_along_dim(columns.clamp(min=0), 2)
+            columns = columns.masked_fill(~visible, -1)
         return cls(keys, values, columns, scores)
+
+
+def oldest_visible(store: LayerStore) -> int:
+    """The first column that the next token attends to."""
+    return 0 if store.sliding_window is None else max(store.seen - store.sliding_window + 1, 0)
 
 
 def choose(
@@ -44,6 +57,7 @@ def choose(
     targets: list[int | None],
     non_pad_mask: Tensor | None,
     repeated: list[Tensor] | None,
+    resize: Resize | None = None,
 ) -> list[tuple[Tensor, Tensor]]:
     """For each layer, which (rows, kv_heads, slots) candidates stay, and the scores to carry forward.
 
@@ -51,10 +65,7 @@ def choose(
     """
     scored = []
     for index, store in enumerate(stores):  # one layer at a time is dequantised
-        held = Candidates.of(store)
-        if non_pad_mask is not None:
-            visible = non_pad_mask.to(held.columns.device)[:, None].take_along_dim(held.columns.clamp(min=0), 2)
-            held = held._replace(columns=held.columns.masked_fill(~visible, -1))
+        held = Candidates.of(store, non_pad_mask)
         if repeated is not None:
             held.scores[..., held.scores.shape[2] - repeated[index].shape[2] :] = repeated[index]
         rows = [_score(store, held, row, method, target, non_pad_mask) for row, target in enumerate(targets)]
@@ -64,9 +75,9 @@ def choose(
     kept = [scores > -torch.inf for scores, _ in scored]
     for row, target in enumerate(targets):
         if target is not None:
-            for layer, chosen in zip(
-                kept, allocation([each[row] for each, _ in scored], target, method.window), strict=True
-            ):
+            allocate = partial(allocation, [each[row] for each, _ in scored])
+            slots = target if resize is None else resize(row, target, allocate)
+            for layer, chosen in zip(kept, allocate(slots, method.window), strict=True):
                 layer[row] = chosen
     return [(layer.expand_as(carried), carried) for layer, (_, carried) in zip(kept, scored, strict=True)]
 
@@ -101,5 +112,4 @@ def _score(
             if (result.isnan() & (positions >= 0)).any():
                 raise CacheError("the scorer returned NaN for a token, so the tokens cannot be ranked")
             scores[:, slots] = result.to(scores).nan_to_num(nan=torch.finfo(scores.dtype).min)
-    oldest = 0 if store.sliding_window is None else max(store.seen - store.sliding_window + 1, 0)
-    return scores.masked_fill(columns < oldest, -torch.inf)
+    return scores.masked_fill(columns < oldest_visible(store), -torch.inf)

@@ -17,6 +17,8 @@ from kvcompat.storage.codec import Codec, KeyGrid, Packed, Plain, QuantConfig
 
 MIN_QUERIES, MAX_QUERIES = 512, 8192
 """A key-value head has about one reference query for each repeated token, within these bounds."""
+FULL_SHARE = 1 / 3
+"""Where a larger share of the text stays, there are fewer queries in proportion: less is lost, and time is bounded."""
 RIDGE = 0.02
 """The pull toward the original values. One query that attends to a single slot has the weight 1."""
 BLOCK = 512
@@ -26,14 +28,15 @@ _NEGLIGIBLE = -20.0
 """Lower log-weights are raised to this, because products of denormal numbers are very slow on CPUs."""
 
 
-def sample_queries(queries: Tensor, kv_heads: int, tokens: int) -> Tensor:
+def sample_queries(queries: Tensor, kv_heads: int, tokens: int, share: float = 0) -> Tensor:
     """The (kv_heads, count, head_dim) reference queries among one chunk's (heads, chunk tokens, head_dim).
 
-    `tokens` is the length of the whole text that is repeated. The sample is spread evenly over the chunk, and takes
-    the heads of a group in turn. It is a copy. The samples of all chunks, joined along axis 1, are the input of `fit`.
+    `tokens` is the length of the whole text that is repeated, and `share` how much of it will stay. The sample is
+    spread evenly over the chunk, and takes the heads of a group in turn. It is a copy. The samples of all chunks,
+    joined along axis 1, are the input of `fit`.
     """
-    heads, length, width = queries.shape
-    group, wanted = heads // kv_heads, min(max(tokens, MIN_QUERIES), MAX_QUERIES)
+    (heads, length, width), thinning = queries.shape, FULL_SHARE / min(max(share, FULL_SHARE), 1)
+    group, wanted = heads // kv_heads, min(max(round(tokens * thinning), MIN_QUERIES), MAX_QUERIES)
     count = min(-(-length * wanted // tokens), length * group)
     index = torch.arange(count, device=queries.device)
     return queries.detach().reshape(kv_heads, group, length, width)[:, index % group, index * length // count]

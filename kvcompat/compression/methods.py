@@ -18,11 +18,14 @@ class Method(NamedTuple):
     """Brings `Evidence.earlier` up to date. Its result is stored for the next eviction."""
     repeats: bool = False
     """Whether new tokens get their `Evidence.earlier` from a repetition of the text."""
+    refits: bool = False
+    """Whether the repetition's queries are used to refit what is kept, and the heads' scores are weighted together."""
     pooled: bool = False
     """Whether the scores are a mean over the layer's heads, and so the same for each."""
 
 
 METHODS = {
+    "matching": Method(kvzip.score, "shared", repeats=True, refits=True),
     "kvzip": Method(kvzip.score, "shared", repeats=True),
     "streaming": Method(streaming.score),
     "snapkv": Method(snapkv.score, queries=snapkv.WINDOW, window=snapkv.WINDOW),

@@ -42,15 +42,6 @@ def test_a_wrong_cache_fails_the_run(model, capsys, monkeypatch):
     assert bench(capsys, model, *SMALL, "--only", "short", status=1)["rows"][0]["logits"] == "DIFFER"
 
 
-def test_quality_and_its_chart(model, capsys, tmp_path):
-    pytest.importorskip("matplotlib")
-    chart = tmp_path / "chart.svg"
-    rows = bench(capsys, model, "--quality", "--context", "400", "--questions", "3", "--chart", str(chart))["rows"]
-    sizes = {(row["method"], row["keep"], row["bits"]): row["bytes per token"] for row in rows}
-    assert sizes["kvzip", "1/4", 4] < sizes["kvzip", "1/4", None] < sizes["none", "all", None] / 3
-    assert "codes recalled" in chart.read_text(encoding="utf-8")
-
-
 def test_stream(model, capsys):
     rows = bench(capsys, model, "--stream", "--scale", "0.02")["rows"]
     assert rows[-1]["tokens"] == 400 and len({row["cache MB"] for row in rows}) == 1

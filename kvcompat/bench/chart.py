@@ -44,12 +44,12 @@ def _speed(axes: Any, rows: Rows) -> None:
 def _recall(axes: Any, rows: Rows) -> None:
     lines: dict[str, Rows] = {}
     for row in rows:
-        quantised = row["bits"] and row["keep"] != "all"
-        lines.setdefault(row["method"] + (f", {row['bits']} bits" if quantised else ""), []).append(row)
+        lines.setdefault(row["method"] + (", ratio=" if row["ratio"] else ""), []).append(row)
     for index, (label, points) in enumerate(lines.items()):
-        shares = [100 * row["recalled"] / row["questions"] for row in points]
-        axes.plot([row["bytes per token"] for row in points], shares, "os"[index // 10 % 2] + "-", label=label)
-    axes.set(xscale="log", xlabel="bytes held per token of context", ylabel="codes recalled, %")
+        sizes, shares = ([row[name] for row in points] for name in ("bytes per token", "recall %"))
+        errors = [[abs(row["recall %, 95% CI"][end] - row["recall %"]) for row in points] for end in (0, 1)]
+        axes.errorbar(sizes, shares, errors, fmt="os"[index // 10 % 2] + "-", elinewidth=0.6, capsize=2, label=label)
+    axes.set(xscale="log", xlabel="bytes held per token of context", ylabel="codes recalled, %, with 95% intervals")
 
 
 def _stream(axes: Any, rows: Rows) -> None:

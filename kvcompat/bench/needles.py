@@ -2,10 +2,13 @@
 
 import random
 from collections.abc import Iterator
-from itertools import cycle, islice
-from typing import Any, NamedTuple
+from itertools import cycle, islice, tee
+from typing import NamedTuple
+
+from kvcompat.adapters.upstream import Tokenizer
 
 TOKENS_PER_CODE = 333
+FOLLOWING_TOKENS = 128
 _SPLIT = "<<QUESTION>>"
 _THINGS = [
     *("garden", "harbour", "library", "castle", "bakery", "museum", "forest", "station", "island", "theatre"),
@@ -22,11 +25,14 @@ class Question(NamedTuple):
 class Document(NamedTuple):
     context: list[int]
     questions: list[Question]
+    following: list[int]
+    """The prose that comes next. It stays in the supply for the next document."""
 
 
-def documents(tokenizer: Any, prose: list[str], tokens: int, questions: int, seed: int) -> Iterator[Document]:
+def documents(tokenizer: Tokenizer, prose: list[str], tokens: int, questions: int, seed: int) -> Iterator[Document]:
     """Documents of about `tokens` tokens, each from the next stretch of `prose`, until there are enough questions."""
-    chance, supply = random.Random(seed), cycle(prose)
+    chance = random.Random(seed)
+    supply: Iterator[str] = cycle(prose)
     codes_each = min(max(round(tokens / TOKENS_PER_CODE), 1), len(_THINGS))
 
     def encode(text: str) -> list[int]:
@@ -35,11 +41,14 @@ def documents(tokenizer: Any, prose: list[str], tokens: int, questions: int, see
 
     for asked in range(0, questions, codes_each):
         codes = {thing: str(chance.randrange(10_000, 100_000)) for thing in chance.sample(_THINGS, codes_each)}
-        text, room = [], tokens - 14 * codes_each
+        text, room = [], max(tokens - 14 * codes_each, 1)
         while room > 0:
-            ids = encode(next(supply))[:room]
-            text.append(tokenizer.decode(ids))
-            room -= len(ids)
+            ids = encode(next(supply))
+            text.append(tokenizer.decode(ids[:room]))
+            following, room = ids[room:], room - len(ids)
+        supply, ahead = tee(supply)
+        while len(following) < FOLLOWING_TOKENS:
+            following += encode(f" {next(ahead)}")
         for thing, code in codes.items():
             text.insert(chance.randrange(len(text) + 1), f"The secret code for the {thing} is {code}.")
         before, after = _framed(tokenizer, " ".join(text))
@@ -52,10 +61,11 @@ def documents(tokenizer: Any, prose: list[str], tokens: int, questions: int, see
                 )
                 for thing, code in islice(codes.items(), questions - asked)
             ],
+            following[:FOLLOWING_TOKENS],
         )
 
 
-def _framed(tokenizer: Any, text: str) -> tuple[str, str]:
+def _framed(tokenizer: Tokenizer, text: str) -> tuple[str, str]:
     """What comes before the question, and between it and the answer."""
     if not getattr(tokenizer, "chat_template", None):
         return text, "\n"

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
 
+from kvcompat.adapters.upstream import Tokenizer
 from kvcompat.errors import CacheError
 
 MAX_FILE_BYTES = 64 * 2**20
@@ -27,7 +27,7 @@ def sentences(path: str | None = None) -> list[str]:
     return found
 
 
-def token_ids(tokenizer: Any, count: int, path: str | None = None) -> list[int]:
+def token_ids(tokenizer: Tokenizer, count: int, path: str | None = None) -> list[int]:
     ids: list[int] = []
     for sentence in sentences(path):
         ids += tokenizer.encode(f" {sentence}", add_special_tokens=False)

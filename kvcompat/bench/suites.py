@@ -93,8 +93,9 @@ def costs(args: Namespace) -> Result:
 
 def recall(args: Namespace) -> Result:
     methods = _chosen(args.only, (each.method.partition(",")[0] for each in quality.settings(None)))
+    chosen = quality.settings(args.only and methods, args.ratio)
     sentences, model = prose.sentences(args.text), _model(args, args.dtype)
-    _check_length(model, args.context + 128, "--context")
+    _check_length(model, args.context + needles.FOLLOWING_TOKENS + 64, "--context")
     tokenizer = loading.tokenizer_of(args.model)
     documents = list(needles.documents(tokenizer, sentences, args.context, args.questions, args.seed))
-    return {"rows": quality.measure(model, tokenizer, _progress(documents, len(documents)), quality.settings(methods))}
+    return {"rows": quality.measure(model, tokenizer, _progress(documents, len(documents)), chosen)}

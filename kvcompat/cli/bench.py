@@ -15,11 +15,18 @@ def _scale(text: str) -> float:
     return float(text)
 
 
+def _ratios(text: str) -> list[float]:
+    ratios = [float(each) for each in text.split(",")]
+    if not all(1 <= each < float("inf") for each in ratios):
+        raise argparse.ArgumentTypeError("each must be 1 or more")
+    return ratios
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", help=f"a model on the hub, or a folder (default: {DECODER})")
     kinds = parser.add_mutually_exclusive_group()
     for flag, suite, summary in (
-        ("--quality", "recall", "recall against bytes, for each compression method"),
+        ("--quality", "recall", "recall and divergence against bytes, for each compression method"),
         ("--whisper", "static", f"one static allocation at several batch sizes (default model: {WHISPER})"),
         ("--operations", "costs", "each operation on a cache, loading, and the cost of compressing"),
         ("--stream", "streaming", "a long text through a SinkCache"),
@@ -31,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--scale", type=_scale, default=1.0, help="multiplies the lengths of the timed workloads")
     parser.add_argument("--context", type=positive, default=2000, help="tokens, for --quality (default: %(default)s)")
     parser.add_argument("--questions", type=positive, default=102, help="for --quality (default: %(default)s)")
+    parser.add_argument("--ratio", type=_ratios, metavar="20,27", help="for --quality: only these sizes")
     parser.add_argument("--seed", type=int, default=0, help="of the codes, for --quality")
     parser.add_argument("--text", metavar="FILE", help="UTF-8 prose, in place of Python's language reference")
     parser.add_argument("--chart", metavar="FILE", help="also draw the results, as .png, .svg or .pdf")

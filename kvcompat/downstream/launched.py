@@ -12,7 +12,7 @@ from kvcompat.downstream.installer import install
 
 def start() -> None:
     if os.environ.get(RELEASE):
-        sys.meta_path.insert(0, _HideKernels())
+        sys.meta_path.insert(0, _HideKernels(os.environ[RELEASE]))
     else:
         install()
     if os.environ.get(TRACE):
@@ -42,9 +42,12 @@ def _record(transformers: ModuleType) -> None:
 class _HideKernels:
     """Hides an installed `kernels` from the release. It looks as the release is imported, when `sys.path` is final."""
 
+    def __init__(self, version: str) -> None:
+        self._version = version
+
     def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> None:
         if name == "transformers":
             from kvcompat.downstream.releases.companions import hub_kernels_folder
 
-            if (folder := hub_kernels_folder()) and not folder.name.startswith("transformers-"):
+            if (folder := hub_kernels_folder()) and folder.name != f"transformers-{self._version}":
                 sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]

@@ -102,6 +102,7 @@ def test_latest_is_looked_up_again_after_a_day(wheels, monkeypatch):
 @pytest.mark.skipif("uv" not in INSTALLERS, reason="needs uv")
 def test_the_files_that_uv_shares_with_other_environments_stay_as_they_are(wheels, monkeypatch):
     monkeypatch.setenv("UV_LINK_MODE", "hardlink")
+    monkeypatch.delenv("UV_NO_CACHE", raising=False)
     assert "numpy" in (get("4.58.2").folder / "transformers" / "dependency_versions_table.py").read_text()
     assert {path.read_text() for path in (wheels.parent / "uv").rglob("dependency_versions_table.py")} == {"deps = {}"}
 

@@ -85,18 +85,18 @@ def test_a_long_prompt_never_takes_three_times_the_budget(method, monkeypatch):
     assert cache.get_seq_length() == 641
 
 
-@pytest.mark.parametrize("method", ["matching", "keydiff", "streaming"])
+@pytest.mark.parametrize("method", ["matching", "snapkv", "streaming"])
 def test_generate_equals_the_same_chunks_fed_by_hand(method):
     model, ids = decoder(), tokens(150)
     by_hand = CompressedCache(model, method, budget=64)
-    right = [step(model, chunk, by_hand) for chunk in ids.split([22, 32, 32, 32, 32], 1)][-1][:, -1]
+    right = [step(model, chunk, by_hand) for chunk in ids.split([6] + [16] * 9, 1)][-1][:, -1]
     close(generate(model, ids, CompressedCache(model, method, budget=64), new=1).scores[0], right)
 
 
-@pytest.mark.parametrize(("budget", "bits", "short"), [(40, None, 21), (40, 4, 33), (280, None, 140)])
+@pytest.mark.parametrize(("budget", "bits", "short"), [(40, None, 21), (40, 4, 33), (520, None, 135)])
 def test_whole_chunks_of_padding_change_nothing(budget, bits, short):
     model, row = decoder(), tokens(short)
-    padded = torch.nn.functional.pad(row, (2 * budget, 0))
+    padded = torch.nn.functional.pad(row, (budget // 2 + 20, 0))
     got, right = (
         torch.stack(generate(model, ids, CompressedCache(model, "matching", budget=budget, bits=bits)).scores)[:, -1]
         for ids in (torch.cat([padded, tokens(padded.shape[1], seed=2), padded]), row)

@@ -102,9 +102,8 @@ class EvictionPolicy(Policy):
 
     @property
     def chunk_size(self) -> int | None:
-        """Half the budget; a quarter where new tokens weigh more than kept ones: unquantised, or with their queries."""
-        is_heavy = self.bits is not None or self.scoring.queries != 0
-        return None if self.budget is None else max(self.budget // (4 if is_heavy else 2), MIN_CHUNK)
+        """An eviction holds the old spans, the new ones, the chunk and its queries. They must fit in three budgets."""
+        return None if self.budget is None else max(self.budget // 4, MIN_CHUNK)
 
     def will_evict(self, state: CacheState) -> bool:
         first = state.first_store()

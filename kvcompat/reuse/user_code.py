@@ -84,6 +84,9 @@ def _only_wraps(module: nn.Module, forward: object) -> bool:
             return any(part.__func__ is vars(kind).get("forward") for kind in type(module).__mro__)
         if not _home(part).startswith(_HARMLESS):
             return False
+        # The wrapper of tensor parallelism does not set `__wrapped__`.
+        if isinstance(part, types.FunctionType) and "original_forward" in (names := part.__code__.co_freevars):
+            return _only_wraps(module, (part.__closure__ or ())[names.index("original_forward")].cell_contents)
     return False
 
 

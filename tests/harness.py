@@ -164,7 +164,7 @@ CACHES = {
     "offloaded": lambda model: kvcompat.OffloadedCache(),
     "static": static,
     "rolling": lambda model: kvcompat.attach(model) and kvcompat.RollingCache(window=10, sinks=2),
-    "sink": lambda model: kvcompat.attach(model) and kvcompat.SinkCache(24, 2),
+    "sink": lambda model: kvcompat.attach(model) and kvcompat.SinkCache(10, 2),
     "quantized": lambda model: kvcompat.QuantizedCache(8, 4, 4, config=model.config),
     "keep": lambda model: kvcompat.CompressedCache(model, keep=0.5),
     "budget": lambda model: kvcompat.CompressedCache(model, "h2o", budget=8),

@@ -49,10 +49,23 @@ FAMILIES = [
 ]
 
 
-def passes(model, make):
+def passes(model, make, *skips):
+    """Every check passes, but for `skips` and those that do not apply to this kind of model."""
     report = kvcompat.verify(model, lambda: make(model))
     assert report, str(report)
-    assert sum(check.status == "pass" for check in report.checks) >= 6, str(report)
+    skips += () if hasattr(model, "kvcompat") else ("reuse", "shared")
+    skips += ("padding", "batch", "shared") if model.config.is_encoder_decoder else ()
+    # A budget has evicted since those tokens, unless every layer's window is below it.
+    skips += ("rollback",) if make is CACHES["budget"] and model.config.model_type != "mistral" else ()
+    assert {check.name for check in report.checks if check.status == "skip"} == set(skips), str(report)
+    return {check.name: check.detail for check in report.checks}
+
+
+def cannot_roll_back(model, name):
+    """A linear-attention layer cannot, nor a static one that has slid past its window."""
+    is_linear = "linear_attention" in (getattr(model.config, "layer_types", None) or ())
+    slides = getattr(model.config, "sliding_window", None) and name == "static"
+    return ["rollback"] if is_linear or slides else []
 
 
 @every_cache
@@ -63,19 +76,21 @@ def test_on_each_device_and_precision(make, target):
 @full
 @pytest.mark.parametrize("name", ["dynamic", "repeat", "static", "quantized"])
 def test_attached(name, target):
-    passes(kvcompat.attach(target.put(decoder(initializer_range=0.15))), CACHES[name])
+    details = passes(kvcompat.attach(target.put(decoder(initializer_range=0.15))), CACHES[name])
+    assert details["reuse"] == ("reused 14 and 18 tokens" if name == "quantized" else "reused 12 and 16 tokens")
+    assert (details["shared"] == "reused 128 tokens") == (name in ("dynamic", "repeat"))
 
 
 @pytest.mark.parametrize("build", FAMILIES)
 @pytest.mark.parametrize("name", ["configured", "static", "rolling", "sink", "keep", "budget"])
 def test_in_each_kind_of_model(build, name):
-    passes(build(), CACHES[name])
+    passes(model := build(), CACHES[name], *cannot_roll_back(model, name))
 
 
 @pytest.mark.parametrize("build", FAMILIES)
 @pytest.mark.parametrize("name", ["configured", "static"])
 def test_attached_in_each_kind_of_model(build, name):
-    passes(kvcompat.attach(build()), CACHES[name])
+    passes(model := kvcompat.attach(build()), CACHES[name], *cannot_roll_back(model, name))
 
 
 @full
@@ -84,7 +99,7 @@ def test_attached_in_each_kind_of_model(build, name):
 @pytest.mark.parametrize("make", [CACHES["dynamic"], static], ids=["dynamic", "static"])
 def test_encoder_decoder(build, make, attach):
     model = kvcompat.attach(build()) if attach else build()
-    passes(model, lambda model: kvcompat.EncoderDecoderCache(make(model), make(model)))
+    passes(model, lambda model: kvcompat.EncoderDecoderCache(make(model), make(model)), *["reuse"] * (build is whisper))
 
 
 @full

@@ -66,6 +66,8 @@ class Runner:
         seen, rows = cache.get_seq_length(), state.rows
         context, state.touched_native = self._context(dict(inputs), cache, seen), False
         state.check_loaded_shape(self.attached.model.config, with_heads=True)
+        if state.before_pass is not None:
+            state.before_pass()
         step = policy.begin(state, context)
         try:
             if tokens is not None and state.natives():  # a model reads their states before it updates them

@@ -33,6 +33,7 @@ from kvcompat.storage.tensors import Pair, Rows
 MAX_LAYERS = 10_000
 _ATTENDING = Layer, upstream.AttentionLayer  # not a union, which torch 2.6 cannot compile
 _NOT_CONTENTS = ("_lock", "context", "step", "caller", "last_reuse", "next_step_is_compiled", "open_prompt")
+_NOT_CONTENTS += ("before_pass",)  # type: ignore[assignment]
 
 QueryHook = Callable[[int, LayerStore, AttentionCall, Tensor | None], None]
 """Gets the index and store of a layer, its call of attention, and its keys if the model has transformed them."""
@@ -106,6 +107,8 @@ class CacheState:
     """Inside `CompressedCache.prompt()`: what is put off until the block ends."""
     readers: tuple[tuple[int, int], ...] = ()
     """(id of the module, layer) for each call of attention in the last pass, so that `verify` can follow them."""
+    before_pass: Callable[[], None] | None = None
+    """Called before each pass of an attached model, so that `verify` can follow a prompt that is split into several."""
 
     @property
     def lock(self) -> "threading.RLock":

@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="run the model's own code, with the old API restored"
     )
+    parser.add_argument("--max-tokens", type=int, default=2048, help="the longest text (default: %(default)s)")
     add_model_options(parser, "float32")
 
 
@@ -40,6 +41,8 @@ def run(args: argparse.Namespace) -> int:
         else:
             model = loading.pretrained(args.model, dtype, args.trust_remote_code)
         model.to(device)
-        report = kvcompat.verify(kvcompat.attach(model) if args.attach else model, factory_for(args.cache, model))
+        if args.attach:
+            kvcompat.attach(model)
+        report = kvcompat.verify(model, factory_for(args.cache, model), max_tokens=args.max_tokens)
     print(json.dumps(report.to_dict(), indent=2) if args.json else report)
     return 0 if report else 1

@@ -3,22 +3,20 @@
 import inspect
 import pkgutil
 from collections.abc import Callable
-from typing import Any
 
 import kvcompat
+from kvcompat.adapters.upstream import Model, StockCache
 from kvcompat.errors import CacheError
-from kvcompat.verification.checks import LONGEST
-
-_CAPACITY = LONGEST + 4
+from kvcompat.verification.sizes import capacity_for
 
 
-def _ours(model: Any) -> dict[str, Callable[[], Any]]:
-    """Sized so that the checks' short texts are evicted or quantised, where an uncached pass can show the result."""
+def _ours(model: Model) -> dict[str, Callable[[], StockCache]]:
+    """Those that evict or quantise are small, so that short texts make them do it."""
 
-    def static() -> Any:
-        return kvcompat.StaticCache(config=model.config, max_batch_size=4, max_cache_len=_CAPACITY)
+    def static() -> StockCache:
+        return kvcompat.StaticCache(config=model.config, max_batch_size=4, max_cache_len=capacity_for(model.config))
 
-    def attached(make: Callable[[], Any]) -> Any:
+    def attached(make: Callable[[], StockCache]) -> StockCache:
         kvcompat.attach(model)
         return make()
 
@@ -29,15 +27,15 @@ def _ours(model: Any) -> dict[str, Callable[[], Any]]:
         "EncoderDecoderCache": lambda: kvcompat.EncoderDecoderCache(kvcompat.DynamicCache(), kvcompat.DynamicCache()),
         "OffloadedCache": lambda: kvcompat.OffloadedCache(model.config),
         **dict.fromkeys(("StaticCache", "HybridCache", "SlidingWindowCache"), static),
-        "OffloadedStaticCache": lambda: kvcompat.OffloadedStaticCache(model.config, 4, _CAPACITY),
+        "OffloadedStaticCache": lambda: kvcompat.OffloadedStaticCache(model.config, 4, capacity_for(model.config)),
         "RollingCache": lambda: attached(lambda: kvcompat.RollingCache(window=10, sinks=2)),
-        "SinkCache": lambda: attached(lambda: kvcompat.SinkCache(_CAPACITY, 2)),
+        "SinkCache": lambda: attached(lambda: kvcompat.SinkCache(10, 2)),
         "QuantizedCache": lambda: kvcompat.QuantizedCache(8, 4, 4, config=model.config),
         "CompressedCache": lambda: kvcompat.CompressedCache(model, keep=0.5),
     }
 
 
-def factory_for(name: str, model: Any) -> Callable[..., Any]:
+def factory_for(name: str, model: Model) -> Callable[..., StockCache]:
     """`name` is one of our classes, or the import path of a class or function: `package.module:Name`."""
     ours = _ours(model)
     if (short := name.removeprefix("kvcompat.")) in ours:
@@ -52,12 +50,12 @@ def factory_for(name: str, model: Any) -> Callable[..., Any]:
             f"cannot import a cache class or function from {name!r}: {type(error).__name__}: {error}"
         ) from error
 
-    def make(rows: int) -> Any:
+    def make(rows: int) -> StockCache:
         offered = {"config": model.config, "model": model}
         if "Static" in name or "max_cache_len" in parameters:
             offered |= {
                 "max_batch_size": rows,
-                "max_cache_len": _CAPACITY,
+                "max_cache_len": capacity_for(model.config),
                 "device": model.device,
                 "dtype": model.dtype,
             }

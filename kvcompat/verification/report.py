@@ -1,7 +1,7 @@
 """What `verify` returns."""
 
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from kvcompat.tables import table
 
@@ -13,7 +13,7 @@ class Check:
     name: str
     status: Status
     error: float | None = None
-    """The largest distance between cached and uncached logits, relative to their spread."""
+    """The largest distance between the cache's logits and the oracle's, relative to their spread."""
     first_bad_step: int | None = None
     """Steps are forward passes, counted from 0."""
     detail: str = ""
@@ -42,7 +42,7 @@ class Report:
     def __bool__(self) -> bool:
         return self.ok
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         return {"ok": self.ok, **asdict(self)}
 
     def __str__(self) -> str:

@@ -149,6 +149,20 @@ def count_tokens(model):
     return fed
 
 
+class Interrupt(torch.overrides.TorchFunctionMode):
+    """Raises KeyboardInterrupt in place of that call of torch, counted from 1."""
+
+    def __init__(self, call):
+        super().__init__()
+        self.remaining = call
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.remaining -= 1
+        if self.remaining == 0:
+            raise KeyboardInterrupt
+        return func(*args, **(kwargs or {}))
+
+
 def static(model, length=32, rows=4):
     return kvcompat.StaticCache(config=model.config, max_batch_size=rows, max_cache_len=length)
 

@@ -51,6 +51,18 @@ def test_pipeline(make, tokenizer):
     assert cache.get_seq_length() == 18
 
 
+def test_a_pipeline_computes_a_document_once(tokenizer):
+    model, cache = attached(), kvcompat.DynamicCache()
+    writer = transformers.pipeline("text-generation", model=model, tokenizer=tokenizer, device="cpu")
+    for word in (5, 6):
+        ids = torch.cat([tokens(40), torch.full((1, 3), word)], 1)
+        [got] = writer(
+            tokenizer.decode(ids[0]), past_key_values=cache, max_new_tokens=5, do_sample=False, return_tensors=True
+        )
+        assert list(got["generated_token_ids"]) == generate(decoder(), ids).sequences[0].tolist()
+    assert cache.last_reuse[:2] == (40, 3)
+
+
 @every_cache
 def test_streamer(make, tokenizer):
     model, ids = attached(), tokens(14)

@@ -90,3 +90,27 @@ def test_the_arguments_of_transformers_classes():
     ):
         with pytest.raises(CacheError, match=next(iter(bad))):
             QuantizedCache(**bad)
+
+
+RANGES = {
+    "far from zero": lambda noise: 300 + noise / 20,
+    "tiny": lambda noise: noise * 1e-6,
+    "past float16": lambda noise: noise * 1e20,
+    "all of float16": lambda noise: (noise.clamp(-1, 1) * 65504).half(),
+}
+
+
+@pytest.mark.parametrize("bits", [8, 4, 3, 2])
+@pytest.mark.parametrize("kind", RANGES)
+def test_the_error_is_within_a_step_of_any_range(kind, bits):
+    cache, states = QuantizedCache(bits, 32, 0), RANGES[kind](torch.randn(1, 2, 128, 32))
+    cache.update(states, states, 0)
+    step_size = (states.double().max() - states.double().min()) / (2**bits - 1)
+    for side in cache[0]:
+        assert (side.double() - states.double()).abs().max() <= step_size
+
+
+def test_a_constant_keeps_the_precision_of_float16():
+    cache, states = QuantizedCache(2, 32, 0), torch.full((1, 2, 128, 32), 0.1)
+    cache.update(states, states, 0)
+    close(cache.key_cache[0], states, 0.1 * 2**-11)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from harness import PAD, VOCAB, count_tokens, full, generate, same, static, tokens
+from harness import PAD, VOCAB, close, count_tokens, full, generate, same, static, step, tokens
 
 import kvcompat
 from kvcompat.adapters.loading import Calls
@@ -112,3 +112,51 @@ def test_a_second_turn_needs_neither_the_image_nor_the_models_memory_of_it(subje
     fed, marks = count_tokens(model), {name: each for name, each in second.items() if "token_type" in name}
     same(generate(model, longer, kvcompat.load(tmp_path / "turn"), **marks), right)
     assert fed[0] == 5
+
+
+def with_image(image, ids, seed=0):
+    torch.manual_seed(seed)
+    return image(ids)
+
+
+def test_another_question_needs_no_image(subject):
+    model, ids, image = subject
+    other, cache = torch.cat([ids[:, :12], ids[:, 7:13]], 1), kvcompat.DynamicCache()
+    inputs = with_image(image, other)
+    right = generate(model, other, **inputs)
+    generate(kvcompat.attach(model), ids, cache, **with_image(image, ids))
+    same(generate(model, other, cache, **{name: each for name, each in inputs.items() if "token_type" in name}), right)
+    assert cache.last_reuse.reused == 12
+
+
+def test_placeholders_are_never_computed_as_text(subject):
+    model, ids, image = subject
+    cache, other = kvcompat.DynamicCache(), ids.clone()
+    generate(kvcompat.attach(model), ids, cache, **image(ids))
+    other[0, 0] += 1
+    with pytest.raises(kvcompat.CacheError, match="media"):
+        generate(model, other, cache)
+    assert cache.get_seq_length() == 20
+
+
+@pytest.mark.parametrize(("seed", "reused"), [(0, 12), (1, 3)])
+def test_the_same_image_is_reused_and_so_is_the_text_before_another(subject, seed, reused):
+    model, ids, image = subject
+    other, cache = torch.cat([ids[:, :12], ids[:, 7:13]], 1), kvcompat.DynamicCache()
+    right = generate(model, other, **with_image(image, other, seed))
+    generate(kvcompat.attach(model), ids, cache, **with_image(image, ids))
+    same(generate(model, other, cache, **with_image(image, other, seed)), right)
+    # Before 5.0, Qwen2-VL works out the positions of images only for a whole prompt.
+    assert cache.last_reuse.reused == reused or "whole prompt" in cache.last_reuse.reason
+
+
+def test_two_conversations_in_a_hand_written_loop(subject):
+    """The model remembers the positions of the last image that it saw, which belong to one of the caches."""
+    model, ids, image = subject
+    inputs, text = image(ids), ids[:, 7:]
+    rights = generate(model, ids, **inputs), generate(model, text)
+    caches = [kvcompat.DynamicCache(config=kvcompat.attach(model).config) for _ in rights]
+    step(model, ids, caches[0], **inputs), step(model, text, caches[1])
+    for index in range(1, 5):
+        for right, cache in zip(rights, caches, strict=True):
+            close(step(model, right.sequences[:, index - 6, None], cache)[:, -1], right.scores[index])

@@ -36,6 +36,11 @@ def generation_setting(model: Model, options: Inputs, name: str) -> Any:
     return next((value for value in found if value is not None), None)
 
 
+def resumes(with_drafts: bool, in_chunks: bool) -> bool:
+    """Whether `generate`, in that mode, feeds only the part of the prompt that the cache lacks."""
+    return not (with_drafts and release.within("5.2")) and not (in_chunks and release.within(before="5.27"))
+
+
 def prebuilds_masks(cache: StockCache) -> bool:
     """Whether `generate` makes the step's mask of four axes, out of the padding mask, as it does for a static cache."""
     return bool(cache.is_compileable if upstream.ASKS_MASK_SIZES else isinstance(cache, upstream.StaticCache))

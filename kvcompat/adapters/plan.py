@@ -1,5 +1,6 @@
 """Which layers a model's config calls for."""
 
+import inspect
 from typing import Any, NamedTuple
 
 import torch
@@ -165,7 +166,8 @@ def learned_positions(model: Any) -> float:
 
 def stored_heads(config: Any, otherwise: int) -> set[int]:
     """How many heads a cache of this model may hold: latent attention stores one, and a process its share."""
-    heads = setting(config, "num_key_value_heads")
+    declared = "num_key_value_heads" in inspect.signature(type(text_config(config))).parameters
+    heads = setting(config, "num_key_value_heads") if declared else None
     # Whisper's config gives its encoder's heads under this name, and some families vary them by layer.
     unclear = ("kv_lora_rank", "decoder_attention_heads", "swa_num_key_value_heads", "num_global_key_value_heads")
     if not isinstance(heads, int) or any(hasattr(text_config(config), name) for name in unclear):

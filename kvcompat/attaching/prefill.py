@@ -53,12 +53,12 @@ class Prefill:
             state.record, record.rescaled = record, state.record.rescaled
         return output
 
-    def _in_chunks(self, runner: Runner, inputs: Inputs, cache: Cache) -> Output:
+    def _in_chunks(self, runner: Runner, inputs: Inputs, cache: Cache, first_size: int = 0) -> Output:
         tokens = new_tokens(inputs)
         assert tokens is not None
         count, prompt = tokens.shape[1], tokens.shape[1] - self.drafts
         cuts = [*range(self.chunk_size or prompt, prompt, self.chunk_size or 1)]
-        cuts = [prompt - cut for cut in reversed(cuts)] if self.evicts else cuts
+        cuts = [cut for cut in ([prompt - cut for cut in reversed(cuts)] if self.evicts else cuts) if cut >= first_size]
         cuts += [prompt] if self.drafts and cache.kv_policy.acts_on_prompt else []
         if not cuts:
             return runner.run(inputs, cache)
@@ -103,7 +103,7 @@ class Prefill:
             state.select(Rows.repeated(1, len(pads)))
             for store in stores:
                 store.shift = tuple(pads)
-        return self._in_chunks(runner, rest, cache)
+        return self._in_chunks(runner, rest, cache, first_size=max(pads) + 1)
 
     def _row_by_row(self, runner: Runner, inputs: Inputs, cache: Cache, pads: list[int]) -> Output:
         state, parts, logits = cache.kv_state, [Cache() for _ in pads], []

@@ -140,6 +140,11 @@ class Request:
         if not cache.has_own_update:
             self._restore = cache.snapshot(record.length)
         if is_whole_prompt and record.length and tokens is not None:
+            if not models.resumes(self._has_drafts, bool(self.setting("prefill_chunk_size"))):
+                raise CacheError(
+                    "with drafts or in chunks, this release feeds the whole prompt whatever the cache holds, and a "
+                    f"{type(cache).__name__} cannot be cut for that; reset() it first"
+                )
             inputs = {
                 "inputs_embeds" if tokens.ndim == 3 else "input_ids": tokens,
                 "attention_mask": self.given.get("attention_mask"),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvcompat.adapters import inputs as arguments
-from kvcompat.adapters import plan
+from kvcompat.adapters import models, plan
 from kvcompat.adapters.native import tensors_in
 from kvcompat.adapters.upstream import Inputs
 from kvcompat.attaching.attachment import AttachedModel
@@ -67,10 +67,14 @@ class FirstStep:
             positions = None  # they follow from the ids and the media
         if mask is not None and (not isinstance(mask, Tensor) or mask.shape != tokens.shape[:2]):
             found = torch.full(tokens.shape[:2], codes.UNKNOWN, device=tokens.device)
-        else:
-            found = codes.encode(self.inputs, 0, mask, positions, self.media, placeholders, self.expansion)
+            return Prompt(found, 0, found == 0, False)
+        found = codes.encode(self.inputs, 0, mask, positions, self.media, placeholders, self.expansion)
         marked = codes.is_placeholder(tokens, placeholders) if tokens.ndim == 2 else torch.zeros_like(found).bool()
-        return Prompt(found, self.prompt_length - 1, marked, codes.has_contents(self.media, placeholders))
+        embedded, table = None, models.token_embeddings(self.attached.model)
+        if tokens.ndim == 2 and table is not None and codes.is_embedding(self.cache.kv_state.record.codes()).any():
+            inputs = {**self.inputs, "inputs_embeds": table.forward(tokens.masked_fill(marked, 0))}
+            embedded = codes.encode(inputs, 0, mask, positions, self.media, placeholders).masked_fill(marked, codes.PAD)
+        return Prompt(found, self.prompt_length - 1, marked, codes.has_contents(self.media, placeholders), embedded)
 
     @cached_property
     def copies(self) -> int:
@@ -83,7 +87,7 @@ class FirstStep:
     @cached_property
     def distinct(self) -> Prompt:
         step = self.copies
-        return self.prompt._replace(codes=self.prompt.codes[::step], placeholders=self.prompt.placeholders[::step])
+        return Prompt(*(each[::step] if isinstance(each, Tensor) else each for each in self.prompt))  # type: ignore[arg-type]
 
     @cached_property
     def user_code(self) -> str | None:
@@ -133,10 +137,13 @@ class FirstStep:
         if fingerprint is None or not record.length:
             return Plan(0, [], obstacle or "the cache was empty"), self.is_plain_text
         best, is_unpadded = plan_reuse(record, state.rows, prompt, fingerprint, obstacle, self._rollback_error), False
-        padding = int((prompt.codes == codes.PAD).cumprod(1).sum(1).max())
+        pads = (prompt.codes == codes.PAD).cumprod(1).sum(1).tolist()
+        padding = max(pads)
         if len(prompt.codes) > 1 and len(common := codes.common_start(prompt.codes)):
             marked = codes.is_placeholder(common & codes.ID_BITS, self.attached.placeholders)
-            start = Prompt(common[None], len(common), marked[None], prompt.has_media)
+            embedded = prompt.as_embeddings
+            embedded = embedded if embedded is None else embedded[:1, pads[0] : pads[0] + len(common)]
+            start = Prompt(common[None], len(common), marked[None], prompt.has_media, embedded)
             shared = plan_reuse(record, state.rows, start, fingerprint, obstacle, self._rollback_error)
             slides = padding and plan.has_local_attention(self.attached.model.config)
             can_share = self.is_plain_text and self.cache.kv_policy.shares_padded_rows(state) and not slides

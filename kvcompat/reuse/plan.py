@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from kvcompat.reuse.codes import GIVEN, ID_BITS, UNKNOWN, first_column, is_embedding, is_media, last_column
@@ -31,6 +32,8 @@ class Prompt(NamedTuple):
     """(rows, length): the tokens that stand for media."""
     has_media: bool
     """Whether the media come with the prompt, so that their tokens can be computed."""
+    as_embeddings: Tensor | None = None
+    """If the prompt is ids and the cache has embeddings: the codes that it would have as the embeddings of its ids."""
 
 
 class Plan(NamedTuple):
@@ -49,28 +52,33 @@ def _match(record: Record, cache_rows: int, prompt: Prompt) -> tuple[list[int], 
     codes, folded, count = prompt.codes, record.folded, len(prompt.codes)
     held = record.codes().to(codes.device).expand(cache_rows, -1)
     wild, embedded = held == GIVEN, is_embedding(held)
-    # Ids can stand for embeddings that were fed by hand, or for those of a conversation that they continue.
+    # Ids can stand for a soft prompt that was fed by hand, or for that of a conversation that they go on with.
     continued = not record.has_soft_prompt and embedded.any() and not embedded[:, -1].any()
-    if (record.has_soft_prompt or continued) and not is_embedding(codes).any():
+    if (record.has_soft_prompt or continued) and prompt.as_embeddings is not None:
         wild = wild | embedded
-    claimed = folded + (held.shape[1] if continued else last_column(wild)) if wild.any() else 0
-    left_out = is_media(held) & (not prompt.has_media)
-    rows, matched, width = [], record.length, max(min(held.shape[1], codes.shape[1] - folded), 0)
-    for index, row in enumerate(codes):
-        own, part = row[folded : folded + width], held[:, :width]
-        same = (
-            ((part == own) & (own != UNKNOWN))
-            | wild[:, :width]
-            | (left_out[:, :width] & (own >= 0) & ((part ^ own) & ID_BITS == 0))
-        )
-        lengths = folded + same.long().cumprod(1).sum(1)
+    width = max(min(held.shape[1], codes.shape[1] - folded), 0)
+    part, own_columns = held[:, :width], slice(folded, folded + width)
+    left_out = is_media(part) & (not prompt.has_media)
+    rows, matched, claims = [], record.length, []
+    for index, own in enumerate(codes[:, own_columns]):
+        same = ((part == own) & (own != UNKNOWN)) | (left_out & (own >= 0) & ((part ^ own) & ID_BITS == 0))
+        if prompt.as_embeddings is not None:
+            same |= part == prompt.as_embeddings[index, own_columns]
+        lengths = folded + (same | wild[:, :width]).long().cumprod(1).sum(1)
         if record.folded_hash is not None:
-            lengths = lengths * (prefix_hash(row[None, :folded], 0) == record.folded_hash.to(row.device))[:, 0]
-        options, in_order = lengths.tolist(), index * len(held) // count
-        rows.append(in_order if options[in_order] == max(options) else options.index(max(options)))
-        matched = min(matched, max(options))
+            lengths *= (prefix_hash(codes[index, None, :folded], 0) == record.folded_hash.to(own.device))[:, 0]
+        # Of equally long matches, that with more proof wins, and then the row in the same place.
+        options = list(zip(lengths.tolist(), same.long().cumprod(1).sum(1).tolist(), strict=True))
+        in_order = index * cache_rows // count
+        rows.append(row := in_order if options[in_order] == max(options) else options.index(max(options)))
+        matched = min(matched, options[row][0])
+        claims.append(wild[row] & ~torch.nn.functional.pad(same[row], (0, held.shape[1] - width)))
+    unproved = torch.stack(claims)
+    if not unproved.any():
+        return rows, matched, 0
+    claimed = record.length if continued else folded + last_column(unproved)
     if matched < claimed and (continued or matched < codes.shape[1]):
-        return rows, min(matched, folded + first_column(wild)), 0
+        return rows, min(matched, folded + first_column(unproved)), 0
     return rows, matched, claimed
 
 
@@ -110,12 +118,11 @@ def plan(
     if not record.length:
         return Plan(0, [], obstacle or "the cache was empty")
     rows, matched, claimed = _match(record, cache_rows, prompt)
-    required = max(_required(record, prompt, matched), claimed if claimed > prompt.codes.shape[1] else 0)
-    required = max(required, min(claimed, prompt.limit))
+    required = max(_required(record, prompt, matched), min(claimed, prompt.limit))
     required = min(required, prompt.limit) if required <= min(record.pinned, matched) else required
-    if claimed > prompt.codes.shape[1]:
-        why = f"it holds {claimed} tokens of unknown origin, and the prompt has only {prompt.codes.shape[1]}"
-    elif matched == record.length:
+    if claimed > (length := prompt.codes.shape[1]):
+        return Plan(0, [], f"it holds {claimed} tokens of unknown origin, and the prompt has only {length}", claimed)
+    if matched == record.length:
         why = "the cache held no more"
     elif matched >= record.folded and (record.codes()[:, matched - record.folded] == UNKNOWN).any():
         why = f"the cache's tokens from {matched} on were not computed by an attached model from a 2-D mask"
@@ -128,8 +135,9 @@ def plan(
         limits.insert(0, (record.trusted, obstacle))
     unverified = "were computed one at a time, in training mode or under other conditions"
     limits.append((record.unverified_from, f"the cache's tokens from {record.unverified_from} on {unverified}"))
-    if (record.pinned or claimed) and rows != [each * cache_rows // len(rows) for each in range(len(rows))]:
-        limits.append((0, "the prompts are not in the order of the rows that were put in or edited"))
+    is_edited = record.pinned and (0, record.pinned) not in record.blocks  # perhaps by moving its rows
+    if is_edited and rows != [each * cache_rows // len(rows) for each in range(len(rows))]:
+        limits.append((0, "the prompts are not in the order of the rows that were edited"))
     length, reason = min(limits, key=lambda limit: limit[0])
     blocks = [block for block in record.blocks if block[0] >= required or block[1] <= required]
     if prompt.has_media:  # which can be computed all together or not at all

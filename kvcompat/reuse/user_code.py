@@ -115,8 +115,17 @@ def _functions_of(kind: type) -> Iterator[tuple[str, object]]:
                 seen.add(part)
                 for called in part.__code__.co_names:
                     target = part.__globals__.get(called, methods.get(called))
-                    if isinstance(target, types.FunctionType | partial):
-                        todo.append((called, target))
+                    todo += [(called, each) for each in _as_functions(target)]
+
+
+def _as_functions(target: object) -> list[object]:
+    """What a name runs when it is called. With `kernels` installed, some functions are turned into modules."""
+    if isinstance(target, nn.Module):
+        forward = type(target).forward
+        candidates: list[object] = [forward, *(cell.cell_contents for cell in forward.__closure__ or ())]
+    else:
+        candidates = [target]
+    return [each for each in candidates if isinstance(each, types.FunctionType | partial)]
 
 
 def _is_modelling_code(function: types.FunctionType) -> bool:

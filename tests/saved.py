@@ -1,4 +1,7 @@
-"""The caches in `format1/`. `python tests/saved.py` wrote them once, and every later release must open them."""
+"""The caches in `format1/` and `format2/`, which every later release must open.
+
+`python tests/saved.py` writes the folder of a new format, once.
+"""
 
 from pathlib import Path
 
@@ -7,8 +10,9 @@ from harness import CACHES, decoder, static, step, whisper
 from safetensors.torch import save_file
 
 import kvcompat
+from kvcompat.caches import files
 
-FOLDER = Path(__file__).parent / "format1"
+FOLDER = Path(__file__).parent
 IDS = (torch.arange(17)[None] * 37) % 90 + 3
 KINDS = {
     **CACHES,
@@ -41,11 +45,12 @@ def feed(model, cache, ids):
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    logits = {}
+    logits, folder = {}, FOLDER / f"format{files.FORMAT}"
+    folder.mkdir()
     for name, make in KINDS.items():
         model = model_for(name)
         cache = make(model)
         feed(model, cache, IDS[:, :16])
-        cache.save(FOLDER / f"{name}.safetensors")
+        cache.save(folder / f"{name}.safetensors")
         logits[name] = feed(model, cache, IDS[:, 16:])
-    save_file(logits, FOLDER / "next-logits.safetensors")
+    save_file(logits, folder / "next-logits.safetensors")

@@ -35,6 +35,8 @@ import kvcompat
 from kvcompat import CacheError, DynamicCache
 from kvcompat.caches import files
 
+every_format = pytest.mark.parametrize("folder", [saved.FOLDER / "format1", saved.FOLDER / "format2"], ids=["1", "2"])
+
 
 @pytest.fixture
 def path(tmp_path):
@@ -57,20 +59,22 @@ def test_round_trip(make, length, path, target):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in ("base", "dynamic", "repeat") else full) for name in saved.KINDS]
 )
-def test_format_1_always_opens(name):
-    cache = kvcompat.load(saved.FOLDER / f"{name}.safetensors")
+@every_format
+def test_every_format_always_opens(name, folder):
+    cache = kvcompat.load(folder / f"{name}.safetensors")
     got = saved.feed(saved.model_for(name), cache, saved.IDS[:, 16:])
-    close(got, load_file(saved.FOLDER / "next-logits.safetensors")[name])
+    close(got, load_file(folder / "next-logits.safetensors")[name])
 
 
 @full
 @pytest.mark.parametrize("name", ["configured", "keep", "sink"])
-def test_a_prompt_saved_on_another_release_is_reused(name):
+@every_format
+def test_a_prompt_saved_on_another_release_is_reused(name, folder):
     model = kvcompat.attach(saved.model_for(name))
     generate(model, saved.IDS, saved.KINDS[name](model), new=1)  # a SinkCache first probes the model
     fed = count_tokens(model)
-    got = generate(model, saved.IDS, kvcompat.load(saved.FOLDER / f"{name}.safetensors"), new=1)
-    close(got.scores[0], load_file(saved.FOLDER / "next-logits.safetensors")[name][:, 0])
+    got = generate(model, saved.IDS, kvcompat.load(folder / f"{name}.safetensors"), new=1)
+    close(got.scores[0], load_file(folder / "next-logits.safetensors")[name][:, 0])
     assert fed == [1]
 
 
@@ -145,8 +149,11 @@ def test_a_bad_file_is_refused_by_name(path, cause):
 
 @full
 def test_random_damage_is_refused_or_harmless(path):
-    chance, original = random.Random(0), (saved.FOLDER / "keep-bits.safetensors").read_bytes()
-    right, refused = kvcompat.load(saved.FOLDER / "keep-bits.safetensors").layers[1].store.spans[0].slots.read(), 0
+    chance, original = random.Random(0), (saved.FOLDER / "format2" / "keep-bits.safetensors").read_bytes()
+    right, refused = (
+        kvcompat.load(saved.FOLDER / "format2" / "keep-bits.safetensors").layers[1].store.spans[0].slots.read(),
+        0,
+    )
     for _ in range(300):
         data, start = bytearray(original), chance.randrange(len(original))
         data[start : start + chance.choice([0, 1, 1, 1, 50])] = chance.choice([chance.randbytes(1), b"9", b""])
@@ -175,7 +182,7 @@ cache.save(sys.argv[1])
 @pytest.mark.parametrize("draft", ["unnamed", "named"])
 def test_a_save_that_is_killed_leaves_the_old_file_and_no_draft(path, draft, monkeypatch):
     filled(decoder(), tokens(6), DynamicCache()).save(path)
-    assert subprocess.run([sys.executable, "-c", KILLED, path, draft], cwd=saved.FOLDER.parents[1]).returncode == 9
+    assert subprocess.run([sys.executable, "-c", KILLED, path, draft], cwd=saved.FOLDER.parent).returncode == 9
     assert kvcompat.load(path).get_seq_length() == 6
     if draft == "named" or not hasattr(os, "O_TMPFILE"):  # then a later save removes the draft
         monkeypatch.delattr(os, "O_TMPFILE", raising=False)

@@ -110,6 +110,11 @@ def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Tensor | None], dict
     return dict(module.named_parameters(recurse=False)), dict(module.named_buffers(recurse=False))
 
 
+def children(module: torch.nn.Module) -> dict[str, torch.nn.Module | None]:
+    """A module's own children, also those that are set to None."""
+    return vars(module).get("_modules") or dict(module.named_children())
+
+
 def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
     """Whether a buffer is saved with the weights."""
     return buffer not in vars(module).get("_non_persistent_buffers_set", ())

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from kvcompat.torch_private import children
+
 _FROM_CONFIG = {
     "hidden_size": "hidden_size",
     "max_position_embeddings": "max_position_embeddings",
@@ -24,7 +26,7 @@ def old_attribute(attention: Any, name: str) -> Any:
         return False
     if name == "rope_theta" and config is not None:
         return (getattr(config, "rope_parameters", None) or vars(config))["rope_theta"]
-    if name == "rotary_emb" and config is not None and name not in attention._modules:
+    if name == "rotary_emb" and config is not None and name not in children(attention):
         if "_own_rotary" not in vars(attention):
             shipped = next(c for c in reversed(type(attention).__mro__) if c.__module__.startswith("transformers."))
             rotary = getattr(sys.modules[shipped.__module__], shipped.__name__.replace("Attention", "RotaryEmbedding"))

@@ -17,6 +17,7 @@ from kvcompat.downstream.old_attention import causal_mask, sliding_window
 from kvcompat.downstream.patches import Patches
 from kvcompat.downstream.shims.shipped_parts import BACKENDS
 from kvcompat.errors import CacheError
+from kvcompat.torch_private import children
 
 _ATTENTION = ("self_attn", "attention", "attn", "self_attention")
 _HELPERS = {"_attn", "_attn_projections_and_rope", "_merge_heads", "_split_heads", "_upcast_and_reordered_attn"}
@@ -64,11 +65,11 @@ def _is_shipped_model(cls: type) -> bool:
 
 
 def _parts(model: Any) -> Iterator[tuple[Any, int, bool]]:
-    for layers in model._modules.values():
+    for layers in children(model).values():
         for index, layer in enumerate(layers if isinstance(layers, torch.nn.ModuleList) else ()):
             for name in _ATTENTION:
-                if layer is not None and layer._modules.get(name) is not None:
-                    yield from ((layer, index, True), (layer._modules[name], index, False))
+                if layer is not None and children(layer).get(name) is not None:
+                    yield from ((layer, index, True), (children(layer)[name], index, False))
                     break
 
 

@@ -190,6 +190,20 @@ def sweep(session: nox.Session) -> None:
 
 
 @nox.session
+def differential(session: nox.Session) -> None:
+    """The differential state machine: 20,000 calls on each of three releases. Arguments go to the script."""
+    for release in ("4.48", "4.57", "latest"):
+        run_on(session, release, "tests/differential/machine.py", *session.posargs)
+
+
+@nox.session
+def triton(session: nox.Session) -> None:
+    """The Triton kernels with no GPU: run by Triton's interpreter, and compiled for two architectures."""
+    folders = installed(session, "triton", "--no-deps", "triton>=3.9"), ROOT
+    run_on(session, "latest", "-m", "pytest", "tests/test_kernels_triton.py", *session.posargs, folders=folders)
+
+
+@nox.session
 def families(session: nox.Session) -> None:
     """Verify a tiny model of every family in the latest release, and write docs/families.md; or only those given."""
     run_on(session, "latest", "tests/families/survey.py", *(session.posargs or ["--write"]))

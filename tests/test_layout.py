@@ -54,7 +54,7 @@ def test_no_imports_form_a_circle():
 
 
 def private_attributes(source):
-    """(object, attribute) for each underscore name that is read from something other than `self`."""
+    """(object, attribute) for each underscore name that is read or set."""
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Attribute) and re.fullmatch("_[a-zA-Z].*", node.attr):
             yield ast.unparse(node.value), node.attr

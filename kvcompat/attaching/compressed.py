@@ -69,7 +69,7 @@ class CompressedCache(DynamicCache):
         policy = EvictionPolicy(
             method=method, keep=keep, budget=budget, ratio=ratio, bits=bits, allocation=allocation, prompts=prompts
         )
-        self._configure(policy, plan.plan(_attach_if_fit(model).config))
+        self.kv_configure(policy, plan.plan(_attach_if_fit(model).config))
 
     @property
     def method(self) -> str | Scorer | None:

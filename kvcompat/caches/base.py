@@ -61,7 +61,7 @@ class Cache(TransformersAPI):
         offload_only_non_sliding: bool = True,
     ) -> None:
         if offloading:
-            self._configure(Policy(offloading=True, only_non_sliding=offload_only_non_sliding))
+            self.kv_configure(Policy(offloading=True, only_non_sliding=offload_only_non_sliding))
         if layers is not None:
             blanks = (None if isinstance(each, Layer) else copy.deepcopy(each) for each in layers)
             self.kv_state.planned, self.layers = tuple(Planned(native=each) for each in blanks), layers
@@ -76,7 +76,8 @@ class Cache(TransformersAPI):
             subclasses.adapt(cls)
             cls.has_own_update |= str(cls.update.__module__).partition(".")[0] != "kvcompat"
 
-    def _configure(self, policy: Policy, planned: Iterable[Planned] = ()) -> None:
+    def kv_configure(self, policy: Policy, planned: Iterable[Planned] = ()) -> None:
+        """For the constructors of subclasses: set the policy, and the layers that a config calls for."""
         self.kv_policy, self.kv_state.make_layer = policy, policy.new_layer
         self.kv_state.follow(list(planned))
 
@@ -291,7 +292,7 @@ class Cache(TransformersAPI):
     @classmethod
     def _from_description(cls: type[C], tree: contents.Tree) -> C:
         cache = cls.__new__(cls)
-        cache._configure(cls.policy_class(**tree["settings"]))
+        cache.kv_configure(cls.policy_class(**tree["settings"]))
         contents.fill(cache.kv_state, tree)
         return cache
 
@@ -353,7 +354,7 @@ def stack(caches: Sequence[C]) -> C:
         raise CacheError("the caches must have the same settings")
     rows, length = sum(each.kv_state.rows for each in caches), max(each.max_cache_len or 0 for each in caches)
     whole = type(first).__new__(type(first))
-    whole._configure(first.kv_policy.stacked(rows, length), first.kv_state.planned)
+    whole.kv_configure(first.kv_policy.stacked(rows, length), first.kv_state.planned)
     stacking.fill(whole.kv_state, [each._state for each in caches])
     return whole
 

@@ -42,7 +42,7 @@ class DynamicCache(Cache, namesakes.DynamicCache):
             if offloading
             else self.kv_policy
         )
-        self._configure(policy, () if config is None else plan.plan(config))
+        self.kv_configure(policy, () if config is None else plan.plan(config))
         if data is not None and not isinstance(data, int):  # 4.45 to 4.49 take the number of layers here
             self._fill(data)
 

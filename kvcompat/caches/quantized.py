@@ -123,7 +123,7 @@ class QuantizedCache(DynamicCache, namesakes.QuantizedCache):
     ) -> None:
         release.require("QuantizedCache")
         policy = QuantizedPolicy(nbits=nbits, q_group_size=q_group_size, residual_length=residual_length)
-        self._configure(policy, () if config is None else plan.plan(config))
+        self.kv_configure(policy, () if config is None else plan.plan(config))
 
     @property
     def nbits(self) -> Bits:

@@ -158,7 +158,7 @@ class RollingCache(DynamicCache):
 
     def __init__(self, window: int, sinks: int = 0) -> None:
         release.require(type(self).__name__)
-        self._configure(self.policy_class(window=window, sinks=sinks))
+        self.kv_configure(self.policy_class(window=window, sinks=sinks))
 
     @property
     def window(self) -> int:

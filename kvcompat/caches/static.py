@@ -138,7 +138,7 @@ class StaticCache(Cache, namesakes.StaticCache):
             only_non_sliding=offload_only_non_sliding,
             config=text_config if hasattr(text_config, "_attn_implementation") else None,
         )
-        self._configure(policy, self.planned_layers(config, policy.max_cache_len))
+        self.kv_configure(policy, self.planned_layers(config, policy.max_cache_len))
 
     def planned_layers(self, config: Config, length: int) -> list[plan.Planned]:
         """The layers to allocate. This is not a public interface."""

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from kvcompat.caches.static import OffloadedStaticCache as OffloadedStaticCache
     from kvcompat.caches.static import SlidingWindowCache as SlidingWindowCache
     from kvcompat.caches.static import StaticCache as StaticCache
+    from kvcompat.caches.store.prefix_store import PrefixStore as PrefixStore
     from kvcompat.compression.evidence import Evidence as Evidence
     from kvcompat.downstream.installer import install as install
     from kvcompat.downstream.installer import uninstall as uninstall
@@ -44,6 +45,7 @@ _HOMES = {
     "HybridCache": "caches.static",
     "OffloadedCache": "caches.dynamic",
     "OffloadedStaticCache": "caches.static",
+    "PrefixStore": "caches.store.prefix_store",
     "QuantizedCache": "caches.quantized",
     "RollingCache": "caches.rolling",
     "SinkCache": "caches.rolling",

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from kvcompat.adapters import attention, models, plan, release
 from kvcompat.adapters.inputs import Signature, placeholder_ids
 from kvcompat.adapters.upstream import Config, Model
+from kvcompat.caches.store.prefix_store import PrefixStore
 from kvcompat.reuse.watch import Watch
 
 MARK = "kvcompat"
@@ -24,6 +25,11 @@ class Attachment:
     fast: bool = False
     static_length: int = 0
     """The longest static cache that `generate` has made. Later ones are as long, so that no step compiles again."""
+    store: PrefixStore | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy or a pickle of the model has no store, and so nobody's prompts."""
+        return {**vars(self), "store": None}
 
 
 def backend_error(model: Model, attachment: Attachment, implementation: str) -> str | None:

@@ -16,6 +16,7 @@ from kvcompat.adapters.upstream import Model, Output
 from kvcompat.attaching import default_cache, masks, wrappers
 from kvcompat.attaching.attachment import MARK, Attachment
 from kvcompat.attaching.backend import ConfigProxy
+from kvcompat.caches.store.prefix_store import PrefixStore
 from kvcompat.errors import CacheError
 from kvcompat.reuse.user_code import SAVED_FORWARD
 
@@ -88,13 +89,17 @@ def is_attached(model: nn.Module) -> bool:
     return MARK in vars(outermost(model)[0])
 
 
-def attach(model: M, *, trust_hooks: bool | None = None, fast: bool | None = None) -> M:
+def attach(
+    model: M, *, store: PrefixStore | None = None, trust_hooks: bool | None = None, fast: bool | None = None
+) -> M:
     """Give `model` the attention backend and prefix reuse in `generate`, and return it. `detach` undoes this.
 
     Attaching again changes only the settings that are given.
 
     Args:
         model: a transformers model, or a module that holds one.
+        store: a `generate` that is given no cache starts from this, and leaves its tokens there. It then takes
+            `namespace=`, a string: requests share prefixes only within one namespace.
         trust_hooks: share and skip work even though the model has hooks, replaced methods or modules of your own.
             This promises that they treat every row and token alike, and do the same in every call.
         fast: on a GPU, decode with the Triton kernel.
@@ -103,9 +108,12 @@ def attach(model: M, *, trust_hooks: bool | None = None, fast: bool | None = Non
         model = kvcompat.attach(AutoModelForCausalLM.from_pretrained(name))
     """
     release.require("attach()")
-    settings = {
+    if store is not None and not isinstance(store, PrefixStore):
+        raise CacheError(f"store must be a kvcompat.PrefixStore, not {type(store).__name__}")
+    settings: dict[str, object] = {
         name: bool(each) for name, each in {"trust_hooks": trust_hooks, "fast": fast}.items() if each is not None
     }
+    settings |= {} if store is None else {"store": store}
     for root in outermost(model):
         proxies: dict[tuple[int, type], ConfigProxy] = {}
         for module in filter(attention.uses_interface, root.modules()):

@@ -1,6 +1,7 @@
 """The methods of an attached model. Each gets the model, and then the method that it would have had."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -11,6 +12,7 @@ from kvcompat.attaching import forward as by_hand
 from kvcompat.attaching.attachment import MARK, AttachedModel
 from kvcompat.attaching.request import REQUEST, Request
 from kvcompat.attaching.step import Runner
+from kvcompat.attaching.stored import StoredRequest, pop_namespace
 from kvcompat.caches.base import Cache
 from kvcompat.caches.context import CURRENT
 from kvcompat.errors import CacheError
@@ -51,13 +53,16 @@ def forward(model: Model, inner: Callable[..., Output], /, *args: object, **kwar
 def generate(model: Model, inner: Callable[..., Output], /, *args: object, **kwargs: object) -> Output:
     if (cache := pop_cache(kwargs)) is not None:
         kwargs[models.generate_keyword(getattr(model, MARK).signature.keyword)] = cache
+    store = getattr(model, MARK).store
+    namespace = None if store is None else pop_namespace(kwargs)
     given = {**dict(zip(("inputs", "generation_config"), args, strict=False)), **kwargs}
     if (outer := REQUEST.get()) is not None and cache is not None and outer.cache is cache:
         outer.show_contents()  # it only passes its work on to this call
         outer.cache = None
     # The main model's loop rolls an assistant's cache back itself.
     is_assistant = models.generation_setting(model, given, "is_assistant")
-    request = None if is_assistant else Request(AttachedModel.of(model, inspect=True), kwargs, given)
+    kind = Request if store is None else partial(StoredRequest, index=store.kv_index, namespace=namespace)
+    request = None if is_assistant else kind(AttachedModel.of(model, inspect=True), kwargs, given)
     token = REQUEST.set(request)
     try:
         if request is None or not (cache is None or isinstance(cache, Cache)):

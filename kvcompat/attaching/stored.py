@@ -21,11 +21,12 @@ from kvcompat.caches.store import pieces
 from kvcompat.caches.store.index import Index, Scope
 from kvcompat.caches.store.tree import CODE_BYTES, Hit, Needs, outside
 from kvcompat.errors import CacheError
-from kvcompat.reuse import codes
+from kvcompat.reuse import codes, fingerprint
 from kvcompat.reuse.fingerprint import Fingerprint
 from kvcompat.reuse.plan import Plan
 from kvcompat.reuse.record import Record
 from kvcompat.reuse.watch import Watch
+from kvcompat.torch_private import version
 
 
 def pop_namespace(options: Inputs) -> str | None:
@@ -53,7 +54,7 @@ class StoredRequest(Request):
     ) -> None:
         super().__init__(attached, options, given)
         self.index, self.namespace = index, namespace
-        self._uses_store = False
+        self._uses_store, self._writes = False, self._count_writes()
         self._scope: Scope | None = None
         """None if the request neither reads nor writes the store."""
         self._may_unpad = False
@@ -195,8 +196,19 @@ class StoredRequest(Request):
         """Give the store all that the cache holds, unless the model or the cache was changed on the way."""
         if self._scope is not None and self.cache is not None and not self.cache.kv_state.invalid_reason:
             record = self.cache.kv_state.synced_record(self.cache.get_seq_length())
-            if Watch.of(self.attached.model, inspect=False) is self.attached.watch:
+            if self._model_is_unchanged(self._scope):
                 self._leave_rows(record)
+
+    def _count_writes(self) -> int:
+        return sum(map(version, self.attached.model.parameters()))
+
+    def _model_is_unchanged(self, scope: Scope) -> bool:
+        """Another watch may mean no more than that transformers has added hooks of its own."""
+        model = self.attached.model
+        if (watch := Watch.of(model, inspect=False)) is self.attached.watch:
+            return True
+        now = fingerprint.take(model, watch.inspection)
+        return self._count_writes() == self._writes and now == scope.origins[0].fingerprint
 
     def _leave_rows(self, record: Record) -> None:
         assert self._scope is not None and self.cache is not None

@@ -80,6 +80,8 @@ class Folder:
     """Another process may add and delete files at any time, so each is checked when it is read."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        if path == "":  # as from a variable that is not set
+            raise CacheError("path must be a folder, not an empty string; pass None for no disk")
         try:
             self.path = Path(path).expanduser().resolve()
             self.path.mkdir(0o700, parents=True, exist_ok=True)

@@ -136,10 +136,10 @@ class Index:
         found = []
         for name in sorted(labels, key=lambda name: getattr(labels[name], "start", 0)):
             label = labels.pop(name)
-            if label is None or (file := self._adopt(name, listed[name][0], label)) is None:
+            if label is None or (adopted := self._adopt(name, listed[name][0], label)) is None:
                 folder.delete(name)
             else:
-                found.append(folder.add(file))
+                found.append(folder.add(adopted))
         used = {file: listed[file.name][1] for file in found}
         for file in reversed(found):
             if file.parent in used:

@@ -1,8 +1,9 @@
 """`Piece`: the tensors of one node. They are read out of a row of a cache, and put into an empty cache."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from kvcompat.storage.span import Span
 from kvcompat.storage.tail import ROLLBACK
 from kvcompat.storage.tensors import Pair
 
+T = TypeVar("T")
 TENSOR_OVERHEAD = 640
 """The bytes that Python, torch and the allocator spend on a tensor besides its numbers."""
 
@@ -47,15 +49,16 @@ class Piece(NamedTuple):
     def copied(self, device_of: Callable[[int], torch.device] | None = None) -> "Piece":
         """A copy with no spare memory, which can be read both in and out of inference mode."""
 
-        def copy(index: int, held: object) -> object:
-            device = device_of and device_of(index)
-            return map_tensors(
-                held, lambda each: each.detach().to(device, copy=True, memory_format=torch.contiguous_format)
-            )
+        def copy(layers: dict[int, T]) -> dict[int, T]:
+            devices = {index: device_of(index) if device_of else None for index in layers}
+            return {index: map_tensors(each, partial(_copy, device=devices[index])) for index, each in layers.items()}
 
         with torch.inference_mode(False):
-            pairs, states = ({index: copy(index, each) for index, each in part.items()} for part in self[1:])  # type: ignore[attr-defined]
-        return Piece(self.stop, pairs, states)  # type: ignore[arg-type]
+            return Piece(self.stop, copy(self.pairs), copy(self.states))
+
+
+def _copy(tensor: Tensor, device: torch.device | None) -> Tensor:
+    return tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
 
 
 def _cut(pair: Pair, end: int, start: int, stop: int) -> Pair:

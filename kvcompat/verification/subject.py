@@ -20,7 +20,7 @@ class Subject:
         self.model, self.tolerance, self.calls = model, tolerance, Calls(model)
         self.is_attached = is_attached(model)
         self.encodes = bool(getattr(model.config, "is_encoder_decoder", False))
-        self.keeps_offsets = bool(models.position_offsets(model))
+        self._offset_keepers = models.position_offsets(model)
         self.last_position = plan.learned_positions(model)
         self.stable_positions = plan.stable_positions(model.config)
         decoder, config = model.get_decoder() if self.encodes else model, plan.text_config(model.config)
@@ -51,6 +51,8 @@ class Subject:
 
     def inputs(self, ids: Tensor, mask: Tensor, start: int, source: Source) -> Inputs:
         """The arguments of `forward` for the columns of `ids` from `start` on."""
+        for module in () if start else self._offset_keepers:  # which still have the offsets of another batch
+            module.rope_deltas = None
         inputs: Inputs = self.calls.last_logits(COMPARED) if ids.shape[1] - start > COMPARED else {}
         if self.encodes:
             copies = {name: each.repeat_interleave(len(ids) // len(each), 0) for name, each in source.items()}
@@ -72,7 +74,7 @@ class Subject:
         inputs = self.inputs(ids, mask, start, source)
         if any(name in kind.__name__ for kind in type(decoder_cache(cache)).__mro__ for name in ("Static", "Hybrid")):
             inputs |= self.calls.cache_position(start, ids.shape[1], ids.device)
-        if mask.all() and self.keeps_offsets:  # it would make positions for every column of the mask
+        if mask.all() and self._offset_keepers:  # it would make positions for every column of the mask
             inputs.pop("attention_mask", None)
         elif not models.counts_tokens(cache):  # a purely recurrent model takes the mask of the new tokens
             inputs["attention_mask"] = mask[:, start:]

@@ -9,44 +9,68 @@ import multiprocessing
 import os
 import sys
 import warnings
-from collections import Counter
 from pathlib import Path
 
+import page
 import tiny
 import torch
 import transformers
 
 import kvcompat
 from kvcompat.adapters import loading
+from kvcompat.verification.checks import NOT_REUSED
 from kvcompat.verification.factories import factory_for
+from kvcompat.verification.report import Check
+from kvcompat.verification.subject import Subject
+from kvcompat.verification.trial import distance
 
-PAGE = Path(__file__).parents[2] / "docs" / "families.md"
-MARK = "<!-- nox -s families writes everything below this line -->\n"
-COLUMNS = {
-    "dynamic": "DynamicCache",
-    "static": "StaticCache",
-    "attached": "DynamicCache",
-    "compressed": "CompressedCache",
-}
 VISION = ["gemma3", "idefics3", "internvl", "llava", "mistral3", "qwen2_vl", "qwen3_vl"]
+# transformers' own cache skips these checks, or on many releases fails them, so another check vouches for the model.
+VOUCHED_BY = {"reset": "decoding", "baseline": "decoding", "reuse": "generate", "shared": "batch"}
 
 
-def _outcome(model, column, trusted):
-    """Only the checks that transformers' own cache passes count: the others show faults of the model."""
+def drafts(model, make):
+    """`generate` with prompt lookup, whose drafts a random model rejects, against the uncached forward pass."""
+    subject = Subject(model, 1e-3)
+    if subject.encodes:
+        return Check("drafts", "skip")
+    prompt = subject.tokens(1, 4, 0).repeat(1, 3)
+    options = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False, "pad_token_id": 0}
+    options |= {"output_logits": True, "return_dict_in_generate": True, subject.calls.generate_keyword: make()}
     try:
-        if column == "attached":
-            kvcompat.attach(model)
-        report = kvcompat.verify(model, factory_for(COLUMNS[column], model))
+        with torch.no_grad():
+            output = model.generate(
+                input_ids=prompt, attention_mask=torch.ones_like(prompt), prompt_lookup_num_tokens=3, **options
+            )
+            text = output.sequences[:, :-1]
+            error = distance(torch.stack(output.logits, 1), subject.uncached(text, torch.ones_like(text), {}, 4))
+    except kvcompat.CacheError as refusal:
+        return Check("drafts", "refused", detail=str(refusal))
+    except Exception as error:
+        return Check("drafts", "FAIL", detail=repr(error))
+    return Check("drafts", "pass" if error <= subject.tolerance else "FAIL", error, detail="the logits differ")
+
+
+def outcome(model, column, trusted):
+    """Only the `trusted` checks count: the others show faults of the model."""
+    name, attached = page.COLUMNS[column]
+    try:
+        make = factory_for(name, kvcompat.attach(model) if attached else model)
+        checks = [*kvcompat.verify(model, make).checks]
+        checks += [drafts(model, make)] if attached and name != "CompressedCache" and "drafts" in trusted else []
     except kvcompat.CacheError as refusal:
         return "refused", str(refusal)
     except Exception as error:
         return "ERROR", repr(error)
-    failures = [check for check in report.failures if check.name in trusted]
-    worst = min(failures, key=lambda check: (check.status != "FAIL", "differ" not in check.detail), default=None)
-    if worst is None:
-        return "right", ""
-    verdict = "refused" if worst.status == "refused" else "WRONG" if "differ" in worst.detail else "ERROR"
-    return verdict, f"{worst.name}: {worst.detail}"
+    checks = [check for check in checks if check.name in trusted]
+    for status in ("FAIL", "refused"):
+        if found := [check for check in checks if check.status == status]:
+            is_wrong = any("differ" in check.detail or " holds are " in check.detail for check in found)
+            verdict = "refused" if status == "refused" else "WRONG" if is_wrong else "ERROR"
+            return verdict, f"{', '.join(check.name for check in found)}: {found[0].detail}"
+    detail = next((check.detail for check in checks if check.name == "reuse"), "")
+    recomputes = detail.startswith(NOT_REUSED) and not model.config.is_encoder_decoder
+    return ("no reuse", detail) if recomputes else ("right", "")
 
 
 def survey(job):
@@ -63,14 +87,15 @@ def survey(job):
         stock = kvcompat.verify(model, lambda: loading.stock_dynamic(model.config))
     except Exception as error:
         return result | {"stock": ("fails", repr(error))}
-    trusted = {check.name for check in stock.checks if check not in stock.failures}
+    trusted = {check.name for check in stock.checks if check not in stock.failures} - VOUCHED_BY.keys()
     if not {"decoding", "generate"} & trusted:
         return result | {"stock": ("fails", f"{stock.failures[0].name}: {stock.failures[0].detail}")}
-    trusted |= {"reset"} if "decoding" in trusted else set()  # on many releases its `reset` keeps the length
+    trusted |= {name for name, other in VOUCHED_BY.items() if other in trusted}
+    trusted |= {"drafts"} if drafts(model, lambda: loading.stock_dynamic(model.config)).status == "pass" else set()
     faults = ", ".join(check.name for check in stock.failures)
     details = "; ".join(check.detail for check in stock.failures)
     result["stock"] = (f"fails {faults}", details) if faults else ("right", "")
-    return result | {column: _outcome(model, column, trusted) for column in COLUMNS}
+    return result | {column: outcome(model, column, trusted) for column in page.COLUMNS}
 
 
 def jobs(names):
@@ -78,61 +103,43 @@ def jobs(names):
     return [job for job in every if (job[0] != "vision" or job[1] in VISION) and (not names or job[1] in names)]
 
 
-def page(results):
-    compared = [result for result in results if "dynamic" in result]
-    kinds = Counter(result["kind"] for result in results)
-    lines = [
-        f"On transformers {transformers.__version__} there are {kinds['causal']} causal and {kinds['seq2seq']} "
-        f"sequence-to-sequence families, and {kinds['vision']} vision-language ones are added.",
-        f"transformers' own `DynamicCache` decodes right, by hand or in `generate`, in {len(compared)} of them.",
-        "",
-        "| cache | right | refused by name | wrong or crashed |",
-        "|---|---|---|---|",
-    ]
-    for column in COLUMNS:
-        counts = Counter(result[column][0] for result in compared)
-        share = f"{counts['right']} ({counts['right'] / len(compared):.0%})"
-        lines.append(
-            f"| {column} | {share} | {counts['refused']} | {counts.total() - counts['right'] - counts['refused']} |"
-        )
-    lines += ["", f"| family | kind | transformers' own | {' | '.join(COLUMNS)} |", "|---" * 7 + "|"]
-    for result in results:
-        cells = (result.get(column, ("",))[0] for column in ("stock", *COLUMNS))
-        lines.append(f"| {result['family']} | {result['kind']} | {' | '.join(cells)} |")
-    return "\n".join(lines) + "\n"
-
-
-def faults(result):
-    allowed = {column: ("right",) if column == "dynamic" else ("right", "refused") for column in COLUMNS}
-    return [column for column in COLUMNS if column in result and result[column][0] not in allowed[column]]
+def is_faulty(result):
+    """A cache that grows must work wherever transformers' does. The others may refuse."""
+    allowed = {
+        column: ("right",) if name == "DynamicCache" else ("right", "refused", "no reuse")
+        for column, (name, _) in page.COLUMNS.items()
+    }
+    return any(result[column][0] not in allowed[column] for column in page.COLUMNS if column in result)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
-    parser.add_argument("--json", type=Path, help="also write every result, with its reason, to this file")
-    parser.add_argument("--write", action="store_true", help="write the table of docs/families.md")
+    parser.add_argument("--json", type=Path, help="keep every result in this file, beside those of earlier runs")
+    parser.add_argument("--table", action="store_true", help="print a row for every family")
+    parser.add_argument("--write", action="store_true", help="write the results into docs/families.md")
     args = parser.parse_args()
-    results = []
+    if unknown := set(args.families) - {family for _, family in jobs([])}:
+        parser.error(f"no such family: {', '.join(sorted(unknown))}")
+    earlier = json.loads(args.json.read_text(encoding="utf-8")) if args.json and args.json.exists() else []
+    results = {(result["kind"], result["family"]): result for result in earlier}
     with multiprocessing.Pool(args.jobs) as pool:
         for result in pool.imap(survey, jobs(args.families)):
-            results.append(result)
-            for column in ("stock", *COLUMNS):
+            results[result["kind"], result["family"]] = result
+            for column in ("stock", *page.COLUMNS):
                 if result.get(column, ("right",))[0] != "right":
-                    print(
-                        result["kind"],
-                        result["family"],
-                        column,
-                        *(" ".join(each.split()) for each in result[column]),
-                        sep=" | ",
-                        flush=True,
-                    )
-    if args.json:
-        args.json.write_text(json.dumps(results), encoding="utf-8")
+                    words = (" ".join(each.split()) for each in result[column])
+                    print(result["kind"], result["family"], column, *words, sep=" | ", flush=True)
+            if args.json:
+                args.json.write_text(json.dumps(list(results.values())), encoding="utf-8")
+    if args.table:
+        print(page.every_family(list(results.values())))
     if args.write:
-        PAGE.write_text(PAGE.read_text(encoding="utf-8").partition(MARK)[0] + MARK + "\n" + page(results), "utf-8")
-    return int(any(map(faults, results)))
+        if missing := set(jobs([])) - results.keys():
+            parser.error(f"--write needs the results of every family, and {len(missing)} are missing")
+        page.write([results[job] for job in jobs([])])
+    return int(any(map(is_faulty, results.values())))
 
 
 if __name__ == "__main__":

@@ -69,6 +69,11 @@ def causal_window(mask_function: Any) -> int | None:
     return None
 
 
+def is_bidirectional(mask_function: object) -> bool:
+    """Whether it is the function that hides nothing, as for an encoder or for cross-attention."""
+    return mask_function is getattr(sys.modules["transformers.masking_utils"], "bidirectional_mask_function", ...)
+
+
 def query_columns(arguments: dict[str, Any]) -> tuple[int, int] | None:
     """The first column of the queries that a builder is asked about, and their number; None if that is unclear."""
     if (positions := arguments.get("cache_position")) is not None:  # up to 5.3

@@ -41,7 +41,9 @@ def _build(context: ForwardContext, name: str, builder: Callable[..., object], a
     slots, stop = arguments["kv_length"], arguments["kv_length"] + arguments.get("kv_offset", 0)
     if window is None or columns is None:
         mask, (first, tokens) = builder(**arguments), columns or (0, 2)
-        if tokens > 1 and not context.signature.prefix:
+        # A decoder builds its cross-attention's mask after its causal one, even if there is no encoder.
+        is_cross = None in context.lookahead and masks.is_bidirectional(arguments.get("mask_function"))
+        if tokens > 1 and not context.signature.prefix and not is_cross:
             context.lookahead.append(masks.lookahead(mask, tokens, slots - stop + first + tokens))
         return mask
     context.lookahead.append(None)

@@ -112,7 +112,8 @@ class Prefill:
             output = self._in_chunks(runner, unpadded(inputs, ids[pad:], 0), part)
             logits.append(output.logits[:, -1:].clone())
         for index, stores in enumerate(zip(*(part.kv_state.stores() for part in parts), strict=True)):
-            state.extend_to(index)
+            if index == len(state.layers):  # the cache has no config, or the model adds layers for its loops
+                state.layers.append(state.make_layer(stores[0].sliding_window))
             stacking.fill_layer(state.layers[index].store, list(stores), inputs["input_ids"].shape[1])
             for store in stores:
                 store.reset()

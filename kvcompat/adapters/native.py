@@ -14,6 +14,9 @@ from kvcompat.errors import CacheError
 from kvcompat.storage.tail import Commit
 from kvcompat.storage.tensors import Rows, bytes_of
 
+STATES = ("conv_states", "recurrent_states")
+"""What a linear-attention layer carries from one pass to the next."""
+
 
 def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
     """A copy of nested dicts, lists and tuples, with `change` applied to each tensor."""
@@ -63,6 +66,10 @@ class NativeLayer:
 
     def shown(self) -> tuple[object, object]:
         return getattr(self.layer, "keys", None), getattr(self.layer, "values", None)
+
+    def states(self, name: str) -> list[Tensor]:
+        """The tensors of one of the `STATES`."""
+        return tensors_in(vars(self.layer).get(name))
 
     def rollback_error(self) -> str | None:
         recurrent = isinstance(self.layer, upstream.LinearLayer)

@@ -11,6 +11,7 @@ from kvcompat.adapters import inputs as arguments
 from kvcompat.adapters import models, plan
 from kvcompat.adapters.native import tensors_in
 from kvcompat.adapters.upstream import Inputs
+from kvcompat.attaching import recurrence
 from kvcompat.attaching.attachment import AttachedModel
 from kvcompat.attaching.forward import set_offsets
 from kvcompat.attaching.prefill import Prefill
@@ -115,6 +116,8 @@ class FirstStep:
             return f"this model rescales its positions past {attached.stable_positions:.0f} tokens"
         if plan.cuts_its_masks(attached.model.config):
             return "on this release this model builds a wrong mask for a prompt that follows cached tokens"
+        if self.tokens.shape[1] - record.length > 1 and recurrence.forgets(attached.model, self.cache.kv_state):
+            return recurrence.FORGETS
         if any(each.ndim > 1 and each.shape[1] == self.tokens.shape[1] for each in tensors_in(self.media)):
             return "the media have a part for each token"
         has_positions = self.inputs.get("position_ids") is not None

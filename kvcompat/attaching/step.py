@@ -12,7 +12,7 @@ from torch import Tensor
 from kvcompat.adapters import attention, models, plan, release, upstream
 from kvcompat.adapters.inputs import LAST_LOGITS, new_tokens
 from kvcompat.adapters.upstream import Inputs, Output
-from kvcompat.attaching import backend, masks, training
+from kvcompat.attaching import backend, masks, recurrence, training
 from kvcompat.attaching.attachment import AttachedModel
 from kvcompat.caches.base import Cache
 from kvcompat.caches.context import CURRENT, ForwardContext
@@ -98,6 +98,8 @@ class Runner:
             raise CacheError(state.invalid_reason)
         if self.attached.watch.inspection.has_compiled_parts and (error := cache.kv_policy.compile_error):
             raise CacheError(f"{type(cache).__name__} cannot work in a compiled model: {error}")
+        if tokens.shape[1] > 1 and recurrence.forgets(self.attached.model, state):
+            raise CacheError(f"{recurrence.FORGETS}; feed them one at a time, or reset() the cache and feed all")
         if not state.layers and not cache.has_own_update and plan.has_special_layers(config):
             state.follow(plan.plan(config))
         if not (cache.has_own_update or cache.kv_policy.grows_by_layer):

@@ -92,7 +92,12 @@ class NativeLayer:
             ) from error
 
     def plan_select(self, rows: Rows) -> Commit:
-        return self._plan(lambda twin: twin.reorder_cache(rows.tensor), shallow=False)
+        if len(rows.picks) == self.rows or not isinstance(self.layer, upstream.StaticLayer):
+            return self._plan(lambda twin: twin.reorder_cache(rows.tensor), shallow=False)
+        # A static layer may reorder in place, which cannot change the number of rows.
+        state = map_tensors(vars(self.layer), lambda each: rows.take(each) if each.ndim > 1 else each.clone())
+        state |= dict.fromkeys(state.keys() & {"batch_size", "max_batch_size"}, len(rows.picks))
+        return lambda: setattr(self.layer, "__dict__", state)
 
     def _plan(self, change: Callable[[StockLayer], None], shallow: bool) -> Commit:
         """Apply `change` to a copy. A `shallow` one shares the states, for a change that writes to counters only."""

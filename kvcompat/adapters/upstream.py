@@ -27,6 +27,7 @@ Cache: Any = cache_utils.Cache
 DynamicCache: Any = cache_utils.DynamicCache
 EncoderDecoderCache = stock_class("EncoderDecoderCache")
 StaticCache = stock_class("StaticCache")
+StaticLayer = stock_class("StaticLayer")
 DynamicLayer = stock_class("DynamicLayer")
 AttentionLayer = stock_class("CacheLayerMixin")
 LinearLayer = stock_class("LinearAttentionCacheLayerMixin")

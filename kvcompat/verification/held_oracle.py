@@ -89,7 +89,7 @@ class HeldOracle(Oracle):
 
         plain.substitute = lambda layer, keys, values: self._substitute(step, layer, (keys, values))
         with edited([each for each in self.subject.attentions if id(each) in layers], hide):
-            logits: Tensor = self.subject.cached(cache, step.ids, step.mask, step.start, source).logits
+            logits: Tensor = self.subject.cached(cache, step, source).logits
         return logits
 
     def _substitute(self, step: Step, layer: int, true: Pair) -> Pair:

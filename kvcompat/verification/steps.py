@@ -44,12 +44,12 @@ class Step:
     ids: Tensor
     mask: Tensor
     start: int
-    logits: Tensor | None
+    logits: Tensor | None = None
     """Of the last columns, until they have been compared."""
     parents: list[int] = field(default_factory=list)
     """The row of the step before that each row continues."""
     is_generated: bool = False
-    """Whether the logits are the scores of `generate`, which may have ruled tokens out."""
+    """Whether it is one of `generate`, which passes positions, and may rule tokens out of the logits."""
     is_shifted: bool = False
     """Whether left-padded rows continue one unpadded row, so that `start` counts from the end of each row's padding."""
     held: dict[int, Held] = field(default_factory=dict)
@@ -69,4 +69,4 @@ class Step:
         moved = 0 if self.is_shifted else pad
         held = {layer: each.part([row], slice(moved, None), each.stop - moved) for layer, each in self.held.items()}
         ids, mask = (each[row : row + 1, pad:] for each in (self.ids, self.mask))
-        return Step(self.number, ids, mask, self.start - moved, self.logits, [0], held=held)
+        return Step(self.number, ids, mask, self.start - moved, self.logits, [0], self.is_generated, held=held)

@@ -7,6 +7,7 @@ from kvcompat.adapters import attention, models, plan
 from kvcompat.adapters.loading import Calls
 from kvcompat.adapters.upstream import Inputs, Model, Output, StockCache
 from kvcompat.attaching.models import is_attached
+from kvcompat.verification.steps import Step
 
 COMPARED = 24
 """Of a longer step, only this many last tokens have their logits compared, which bounds the memory."""
@@ -49,8 +50,8 @@ class Subject:
         features = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
         return {model.main_input_name: features.to(model.device, model.dtype)}
 
-    def inputs(self, ids: Tensor, mask: Tensor, start: int, source: Source) -> Inputs:
-        """The arguments of `forward` for the columns of `ids` from `start` on."""
+    def inputs(self, ids: Tensor, mask: Tensor, start: int, source: Source, with_positions: bool = False) -> Inputs:
+        """The arguments of `forward` for the columns of `ids` from `start` on. Padded rows always get positions."""
         for module in () if start else self._offset_keepers:  # which still have the offsets of another batch
             module.rope_deltas = None
         inputs: Inputs = self.calls.last_logits(COMPARED) if ids.shape[1] - start > COMPARED else {}
@@ -58,7 +59,7 @@ class Subject:
             copies = {name: each.repeat_interleave(len(ids) // len(each), 0) for name, each in source.items()}
             return {**inputs, **copies, "decoder_input_ids": ids[:, start:]}
         inputs |= {"input_ids": ids[:, start:], "attention_mask": mask}
-        if "position_ids" in self.calls.parameters and not mask.all():
+        if "position_ids" in self.calls.parameters and (with_positions or not mask.all()):
             inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, start:]
         return inputs
 
@@ -69,9 +70,10 @@ class Subject:
         logits: Tensor = self.model(**inputs, use_cache=False).logits
         return logits[:, -count:]
 
-    def cached(self, cache: StockCache, ids: Tensor, mask: Tensor, start: int, source: Source) -> Output:
-        """A forward pass over the columns of `ids` from `start` on."""
-        inputs = self.inputs(ids, mask, start, source)
+    def cached(self, cache: StockCache, step: Step, source: Source) -> Output:
+        """The step's forward pass."""
+        ids, mask, start = step.ids, step.mask, step.start
+        inputs = self.inputs(ids, mask, start, source, step.is_generated)
         if any(name in kind.__name__ for kind in type(decoder_cache(cache)).__mro__ for name in ("Static", "Hybrid")):
             inputs |= self.calls.cache_position(start, ids.shape[1], ids.device)
         if mask.all() and self._offset_keepers:  # it would make positions for every column of the mask

@@ -49,7 +49,8 @@ class Trial:
         if ids.shape[1] > self.subject.last_position:
             raise PastLastPosition
         self.oracle.before_step()
-        output = self.subject.cached(self.cache, ids, mask, start, source)
+        step = Step(self.step, ids.clone(), mask, start)
+        output = self.subject.cached(self.cache, step, source)
         returned = next((output[name] for name in output if name in CACHE_NAMES), None)
         if returned is not None and returned is not self.cache:
             raise Diverged(
@@ -58,7 +59,8 @@ class Trial:
             )
         self._check_length(ids.shape[1])
         self._rewind(start, source)
-        self._note(Step(self.step, ids.clone(), mask, start, output.logits[:, -COMPARED:].clone()))
+        step.logits = output.logits[:, -COMPARED:].clone()
+        self._note(step)
 
     def generate(self, prompt: Tensor, source: Source, mask: Tensor | None = None, beams: int = 1) -> Tensor:
         """Call `generate` with the cache as it is. Returns the text of its last step."""

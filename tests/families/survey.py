@@ -25,8 +25,9 @@ from kvcompat.verification.subject import Subject
 from kvcompat.verification.trial import distance
 
 VISION = ["gemma3", "idefics3", "internvl", "llava", "mistral3", "qwen2_vl", "qwen3_vl"]
-# transformers' own cache skips these checks, or on many releases fails them, so another check vouches for the model.
-VOUCHED_BY = {"reset": "decoding", "baseline": "decoding", "reuse": "generate", "shared": "batch"}
+# transformers' own cache skips these checks, or on many releases fails them, so other checks vouch for the model.
+VOUCHED_BY = {"reset": {"decoding"}, "baseline": {"decoding"}, "reuse": {"generate"}}
+VOUCHED_BY["shared"] = {"decoding", "generate", "batch"}
 
 
 def drafts(model, make):
@@ -90,7 +91,7 @@ def survey(job):
     trusted = {check.name for check in stock.checks if check not in stock.failures} - VOUCHED_BY.keys()
     if not {"decoding", "generate"} & trusted:
         return result | {"stock": ("fails", f"{stock.failures[0].name}: {stock.failures[0].detail}")}
-    trusted |= {name for name, other in VOUCHED_BY.items() if other in trusted}
+    trusted |= {name for name, others in VOUCHED_BY.items() if others <= trusted}
     trusted |= {"drafts"} if drafts(model, lambda: loading.stock_dynamic(model.config)).status == "pass" else set()
     faults = ", ".join(check.name for check in stock.failures)
     details = "; ".join(check.detail for check in stock.failures)

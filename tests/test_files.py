@@ -71,7 +71,7 @@ def test_every_format_always_opens(name, folder):
 @every_format
 def test_a_prompt_saved_on_another_release_is_reused(name, folder):
     model = kvcompat.attach(saved.model_for(name))
-    generate(model, saved.IDS, saved.KINDS[name](model), new=1)  # a SinkCache first probes the model
+    generate(model, tokens(3), kvcompat.load(folder / f"{name}.safetensors"), new=1)  # a SinkCache probes the model
     fed = count_tokens(model)
     got = generate(model, saved.IDS, kvcompat.load(folder / f"{name}.safetensors"), new=1)
     close(got.scores[0], load_file(folder / "next-logits.safetensors")[name][:, 0])

@@ -114,6 +114,12 @@ def runs_compiled(model: Any) -> bool:
     return torch_private.is_compiled(model) or getattr(model, "_compiled_call", None) is not None
 
 
+def is_draft_check() -> bool:
+    """Whether our caller was called from a generator expression in assisted decoding."""
+    frame: Any = sys._getframe(2)
+    return bool(frame.f_code.co_name == "<genexpr>" and frame.f_back.f_code.co_name == "_assisted_decoding")
+
+
 def copy_for_a_model() -> Any:
     """The new cache of transformers' `from_legacy_cache`, if a model has called that and it is what called us."""
     frame: Any = sys._getframe(3)

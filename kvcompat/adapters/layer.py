@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch import Tensor
 
-from kvcompat.adapters import namesakes
+from kvcompat.adapters import callers, namesakes
 from kvcompat.adapters.arguments import chosen_rows, crop_length, query_length, whole_number
 from kvcompat.errors import CacheError
 from kvcompat.storage import journal
@@ -151,7 +151,10 @@ class DynamicLayer(Layer, namesakes.DynamicLayer):
 class StaticLayer(Layer, namesakes.StaticLayer):
     """A layer of a static cache. While it is empty, `keys` and `values` are its whole allocation."""
 
-    is_compileable = True
+    @property
+    def is_compileable(self) -> bool:  # type: ignore[override]
+        """True, except to the check by which 4.57 refuses drafts to static layers. These can take them back."""
+        return torch.compiler.is_compiling() or not callers.is_draft_check()
 
     @property
     def tail(self) -> FixedTail:

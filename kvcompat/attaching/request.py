@@ -4,6 +4,7 @@ transformers decides what to feed by the length of the cache, before it has made
 So it is shown an empty cache until it has prepared the whole prompt; only then is the real one looked at and changed.
 """
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -137,7 +138,10 @@ class Request:
         state, tokens = cache.kv_state, self.tokens
         record = state.synced_record(cache.get_seq_length())
         model = checked_fingerprint(self.attached, cache, record)
-        if not cache.has_own_update:
+        if cache.has_own_update:  # its contents cannot be put back, but its record can while they are as they were
+            kept = copy.copy(record)
+            self._restore = lambda: setattr(state, "record", kept) if cache.get_seq_length() == kept.length else None
+        else:
             self._restore = cache.snapshot(record.length)
         if is_whole_prompt and record.length and tokens is not None:
             if not models.resumes(self._has_drafts, bool(self.setting("prefill_chunk_size"))):
@@ -193,7 +197,7 @@ class Request:
         if self._steps == 2 and cache.kv_policy.lossless and not state.natives():
             self._restore = None  # from here on every step can be taken back, and none can overflow
         record, seen = state.record, cache.get_seq_length()
-        if record.length != seen:  # the model caches more or fewer tokens than it is given
+        if record.length != seen or record.rows not in (1, len(tokens)):  # its tokens are not the model's
             state.record = record = Record(fingerprint=record.fingerprint)
             record.mark(codes.UNKNOWN, seen)
         cache.kv_policy.check_size(len(tokens), seen + tokens.shape[1])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvcompat.adapters import inputs as arguments
-from kvcompat.adapters import models, plan
+from kvcompat.adapters import masks, models, plan
 from kvcompat.adapters.native import tensors_in
 from kvcompat.adapters.upstream import Inputs
 from kvcompat.attaching import recurrence
@@ -197,6 +197,9 @@ class FirstStep:
             state.select(Rows.repeated(state.rows, self.copies))
             state.record = record
         builds_masks = self.attached.backend_error or self.attached.implementation == "eager"
+        builds_masks = builds_masks or (
+            masks.builders() is None and plan.has_local_attention(self.attached.model.config)
+        )
         own_size = self.cache.kv_policy.chunk_size if self._is_same_in_chunks() else None
         chunk_size = self.chunk_size or own_size or (MASK_CHUNK if length and builds_masks else None)
         text = self.distinct.codes if is_unpadded else None

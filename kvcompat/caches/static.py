@@ -161,7 +161,8 @@ class StaticCache(Cache, namesakes.StaticCache):
     def is_compileable(self) -> bool:
         """Whether a step compiles to one graph. For such a cache `generate` builds the mask, which many models misread,
         so this is false while it prepares an eager step."""
-        if self.kv_policy.compile_error or False in [getattr(each, "is_compileable", True) for each in self.layers]:
+        others = (each for each in self.layers if not isinstance(each, StaticLayer))
+        if self.kv_policy.compile_error or False in [getattr(each, "is_compileable", True) for each in others]:
             return False
         return torch.compiler.is_compiling() or self._next_step_is_compiled() is not False
 

@@ -55,7 +55,7 @@ class Episode:
         self.version = self.cache_version = (frozenset(), None)
         """The edits that the models have, and their hook; and the same for the cache's contents."""
         self.hook, self.handles, self.must_continue = None, [], False
-        self.with_store = chance.random() < 0.25 and not compiles and hasattr(kvcompat, "PrefixStore")
+        self.with_store = chance.random() < 0.25 and not compiles
         self.store = None
         if self.with_store:
             self.open_store()

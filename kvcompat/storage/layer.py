@@ -362,12 +362,16 @@ def _like(span: Span) -> Pair:
 def dense(kv: SegmentedKV, first: int, stop: int) -> Pair:
     """The columns from `first` to `stop`, where the tail ends, with zeros for those that are not held."""
     rows, tail = len(kv.keys), (kv.keys, kv.values)
-    spans = [span for span in kv.spans if span.stop > first or kv.shift]
-    in_order = kv.shift is None and all(span.columns is None for span in spans)
-    parts = [[for_rows(each, rows) for each in span.read()] for span in spans]
+    spans, in_order = [], kv.shift is None
+    parts: tuple[list[Tensor], list[Tensor]] = [], []
+    for span in kv.spans:
+        if span.stop > first or kv.shift:
+            spans.append(span)
+            in_order &= span.columns is None
+            for held, slots, own in zip(parts, span.read(), tail, strict=True):
+                held.append(for_rows(slots, rows).to(own.dtype))
     result = []
-    for index, own in enumerate(tail):
-        held = [part[index].to(own.dtype) for part in parts]
+    for held, own in zip(parts, tail, strict=True):
         whole = torch.cat([*held, own], 2) if in_order and held else own
         if not in_order:  # empty slots go to a spare column
             whole = torch.nn.functional.pad(own, (0, 0, stop - own.shape[2], 1))

@@ -37,18 +37,27 @@ class Chunk:
         self.ring = Batch((0,) * len(counts), min(counts[0] + 1, size), real.device)
         """For one such token, the slots of the ring as if they were consecutive columns."""
         self._tables: dict[tuple[int, torch.device], Pair] = {}
+        self._sinks: dict[object, tuple[Tensor, Tensor, Span]] = {}
 
-    def turned(self, tensor: Tensor, rotation: Rotation | None, tokens: slice | None = None, copies: int = 1) -> Tensor:
-        """`tensor` has `copies` slots for each of the `tokens`, which are by default all."""
-        if rotation is None or not self.shifted:
-            return tensor
-        key = id(rotation.frequencies), tensor.device
+    def table(self, rotation: Rotation, device: torch.device) -> Pair:
+        """The cosines and sines that turn each token from its position in the window to that in the text."""
+        key = id(rotation.frequencies), device
         if key not in self._tables:
-            self._tables[key] = rotation.table(self.shifts, tensor.device)
-        cos, sin = self._tables[key]
-        if tokens is not None:
-            cos, sin = (each[:, :, tokens].repeat_interleave(copies, 2) for each in (cos, sin))
-        return rotation.apply(tensor, (cos, sin))
+            self._tables[key] = rotation.table(self.shifts, device)
+        return self._tables[key]
+
+    def span_of(self, keys: Tensor, values: Tensor) -> Span:
+        """One layer's turned sinks, until the next layer's. The layers share a span, so a kernel plans it once."""
+        if torch.is_grad_enabled():
+            return Span.of(keys, values, 0)
+        kind = keys.shape, values.shape, keys.dtype, values.dtype, keys.device
+        if kind not in self._sinks:
+            room = keys.new_empty(keys.shape), values.new_empty(values.shape)
+            self._sinks[kind] = *room, Span.of(*room, 0)
+        own_keys, own_values, span = self._sinks[kind]
+        own_keys.copy_(keys)
+        own_values.copy_(values)
+        return span
 
 
 class WindowView(LayerView):
@@ -65,8 +74,15 @@ class WindowView(LayerView):
     ) -> None:
         self.ring, self.window, self.chunk, self.rotation = ring, window, chunk, rotation
         ring.prepare(keys, values)
-        keys = chunk.turned(keys, rotation)
         self.in_place = chunk.is_one_even_token and (window is None or window >= ring.size)
+        self.table = chunk.table(rotation, keys.device) if rotation and chunk.shifted else None
+        self.sinks: Tensor | None = None
+        """For a token that attends in place, the keys of the sinks, turned to where they lie for it."""
+        if rotation and self.table and self.in_place and ring.sinks:
+            both = rotation.apply(torch.cat([ring.memory[0][:, :, : ring.sinks], keys], 2), self.table)
+            self.sinks, keys = both[:, :, :-1].to(ring.memory[0].dtype), both[:, :, -1:]
+        elif rotation and self.table:
+            keys = rotation.apply(keys, self.table)
         if not self.in_place:
             held = slice(ring.sinks, min(max(ring.counts), ring.size))
             self.positions = torch.cat([ring.positions()[:, held], chunk.positions], 1)
@@ -83,28 +99,30 @@ class WindowView(LayerView):
         )
 
     def attend(self, call: AttentionCall) -> Attention:
-        call.query = query = self.chunk.turned(call.query, self.rotation)
-        if self.in_place:
-            return self._attend_in_place(call)
-        outputs = []
+        if self.rotation and self.table:
+            call.query = self.rotation.apply(call.query, self.table)
+        if not self.in_place:
+            return self._attend_in_blocks(call)
+        # One query sees the whole ring, so the order of the slots does not matter.
+        (keys, values), batch, sinks = self.ring.memory, self.chunk.ring, self.sinks
+        own = slice(0 if sinks is None else self.ring.sinks, batch.length)
+        if not call.fits_kernels:
+            keys = keys[:, :, own] if sinks is None else torch.cat([sinks, keys[:, :, own]], 2)
+            return call.under(keys, values[:, :, : own.stop], keys.new_zeros(1, 1, 1, batch.length))
+        batch.device, spans = (
+            keys.device,
+            () if sinks is None else (self.chunk.span_of(sinks, values[:, :, : own.start]),),
+        )
+        return call.in_kernel(SegmentedKV(spans, keys[:, :, own], values[:, :, own]), CausalMask(batch, None))
+
+    def _attend_in_blocks(self, call: AttentionCall) -> Attention:
+        query, outputs = call.query, []
         for start in range(0, query.shape[2], BLOCK):
             block = slice(start, start + BLOCK)
             call.query = query[:, :, block]
             keys, values, visible = self._seen_by(block)
             outputs.append(call.under(keys, values, visible[:, None].to(keys.device, non_blocking=True))[0])
         return torch.cat(outputs, 1), None
-
-    def _attend_in_place(self, call: AttentionCall) -> Attention:
-        """One query sees the whole ring, so the order of the slots does not matter."""
-        ring, batch = self.ring, self.chunk.ring
-        keys, values = ring.memory[0][:, :, : batch.length], ring.memory[1][:, :, : batch.length]
-        count = ring.sinks if self.rotation and self.chunk.shifted else 0
-        sinks = self.chunk.turned(keys[:, :, :count], self.rotation) if count else keys[:, :, :0]
-        if not call.fits_kernels:
-            keys = torch.cat([sinks, keys[:, :, count:]], 2) if count else keys
-            return call.under(keys, values, keys.new_zeros(1, 1, 1, batch.length))
-        batch.device, spans = keys.device, (Span.of(sinks, values[:, :, :count], 0),) if count else ()
-        return call.in_kernel(SegmentedKV(spans, keys[:, :, count:], values[:, :, count:]), CausalMask(batch, None))
 
     def _seen_by(self, block: slice) -> tuple[Tensor, Tensor, Tensor]:
         """Keys, values and (rows, queries, slots) visibility for a block of the step's queries."""
@@ -119,8 +137,9 @@ class WindowView(LayerView):
         where = own if self.rotation is None else chunk.window_positions[:, block, None]
         sees_sink = (sink <= own) & (where - sink < window if window else True)
         keys, values = (held[:, :, : ring.sinks] for held in ring.memory)
-        if self.rotation and chunk.shifted and ring.sinks:
-            keys = chunk.turned(keys.repeat(1, 1, queries, 1), self.rotation, block, ring.sinks)
+        if self.rotation and self.table and ring.sinks:
+            cos, sin = (each[:, :, block].repeat_interleave(ring.sinks, 2) for each in self.table)
+            keys = self.rotation.apply(keys.repeat(1, 1, queries, 1), (cos, sin))
             values = values.repeat(1, 1, queries, 1)
             sees_sink = (sees_sink[:, :, None] & torch.eye(queries, dtype=torch.bool)[:, :, None]).flatten(2)
         keys, values = (

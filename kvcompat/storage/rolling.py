@@ -32,6 +32,10 @@ class RollingTail(Tail):
 
     def prepare(self, keys: Tensor, values: Tensor) -> None:
         """Check the new tokens, and make room for their rows."""
+        if self.memory and keys.device == self.memory[0].device:
+            rows, heads, _, key_width = self.memory[0].shape
+            if (keys.shape, values.shape) == ((rows, heads, 1, key_width), (rows, heads, 1, self.memory[1].shape[3])):
+                return
         self.check(keys, values)
         if not self.memory:
             memory = [allocate(new, len(new), self.size) for new in (keys, values)]
@@ -45,22 +49,28 @@ class RollingTail(Tail):
         """Add prepared tokens. `real` lists each row's tokens that are not padding; None means all."""
         tokens, before, seen, memory = keys.shape[2], self.counts, self.seen, []
         for held, new in zip(self.memory, (keys, values), strict=True):
-            if needs_grad(held, new):
+            if torch.is_grad_enabled() and needs_grad(held, new):
                 held = held.clone()
             elif held.requires_grad or holders(held) > 1 or held.is_inference():
                 held = allocate(held, len(held), self.size, zeroed=False).copy_(held.detach())
             memory.append(held)
-        counts = [count + (tokens if real is None else len(real[row])) for row, count in enumerate(before)]
+        is_even, first, sinks = real is None and len(set(before)) == 1, before[0], self.sinks
+        if is_even:
+            counts = [first + tokens] * len(before)
+        else:
+            counts = [count + (tokens if real is None else len(real[row])) for row, count in enumerate(before)]
 
         def commit() -> None:
             for held, new in zip(memory, (keys, values), strict=True):
-                if real is None and len(set(before)) == 1:
-                    self._put(held, new, before[0])
-                    continue
-                for row, count in enumerate(before):
-                    self._put(
-                        held[row : row + 1], new[row : row + 1, :, slice(None) if real is None else real[row]], count
-                    )
+                if is_even and tokens == 1:
+                    slot = first if first < sinks else sinks + (first - sinks) % (self.size - sinks)
+                    held.narrow(2, slot, 1).copy_(new)
+                elif is_even:
+                    self._put(held, new, first)
+                else:
+                    for row, count in enumerate(before):
+                        own = new[row : row + 1, :, slice(None) if real is None else real[row]]
+                        self._put(held[row : row + 1], own, count)
             self.memory, self.counts, self.seen = memory, counts, seen + tokens
 
         despite_interrupt(commit)

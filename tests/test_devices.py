@@ -7,9 +7,23 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from harness import decoder, every_cache, full, generate, generates_right, left_padded, same, since, tokens
+from harness import (
+    close,
+    decoder,
+    every_cache,
+    filled,
+    full,
+    generate,
+    generates_right,
+    left_padded,
+    same,
+    since,
+    step,
+    tokens,
+)
 
 import kvcompat
+from kvcompat.storage import transfer
 
 
 @full
@@ -42,8 +56,7 @@ def test_tensor_parallelism(tmp_path):
     assert sorted(path.name for path in tmp_path.glob("done-*")) == ["done-0", "done-1"]
 
 
-@full
-@pytest.mark.parametrize(
+every_offloading_cache = pytest.mark.parametrize(
     "make",
     [
         lambda model: kvcompat.OffloadedCache(),
@@ -52,6 +65,10 @@ def test_tensor_parallelism(tmp_path):
         lambda model: kvcompat.StaticCache(model.config, max_cache_len=32, offloading=True),
     ],
 )
+
+
+@full
+@every_offloading_cache
 def test_offloaded_layers_rest_in_host_memory(make, target):
     if target.dtype != torch.float32:
         pytest.skip("the conformance suite covers half precision")
@@ -59,3 +76,59 @@ def test_offloaded_layers_rest_in_host_memory(make, target):
     cache = make(model)
     generates_right(model, tokens(9).to(target.device), cache, num_beams=2)
     assert [layer.keys.device.type for layer in cache.layers] == ["cpu", "cpu"]
+    assert target.device == "cpu" or all(layer.keys.is_pinned() for layer in cache.layers)
+
+
+class SlowLink:
+    """Stands for a side stream: a copy is taken when it starts, and is NaN until it has been waited for."""
+
+    def __init__(self):
+        self.events = []
+
+    def upload(self, pair):
+        self.events.append("upload")
+        on_the_way, targets = [each.clone() for each in pair], [torch.full_like(each, torch.nan) for each in pair]
+
+        def arrive():
+            self.events.append("arrive")
+            return tuple(target.copy_(source) for target, source in zip(targets, on_the_way, strict=True))
+
+        return arrive
+
+    def download(self, pair):
+        self.events.append("download")
+        return tuple(each.clone() for each in pair)
+
+
+@pytest.fixture
+def link(monkeypatch):
+    link = SlowLink()
+    monkeypatch.setitem(transfer.LINKS, "cpu", lambda device: link)
+    return link
+
+
+@full
+@every_offloading_cache
+def test_the_next_layer_travels_while_one_computes(make, link):
+    model = decoder(num_hidden_layers=3)
+    generates_right(model, left_padded(tokens(9)), make(model), num_beams=2)
+    cache = filled(model, tokens(9), make(model))
+    link.events.clear()
+    step(model, tokens(1), cache)
+    assert link.events == ["upload", *["arrive", "upload", "download"] * 2, "arrive", "download"]
+    assert cache.kv_state.prefetch is None
+
+
+@full
+@every_offloading_cache
+def test_a_write_to_a_layer_that_is_on_its_way_is_kept(make, link):
+    def logits(cache):
+        def edit(*_):
+            cache.layers[1].values.neg_()
+
+        model = decoder()
+        filled(model, tokens(9), cache)
+        model.model.layers[1].register_forward_pre_hook(edit)
+        return step(model, tokens(1), cache)
+
+    close(logits(make(decoder())), logits(kvcompat.DynamicCache()), 1e-5)

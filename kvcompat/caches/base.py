@@ -15,7 +15,7 @@ from kvcompat.adapters.arguments import checked_device, whole_number
 from kvcompat.adapters.layer import Layer
 from kvcompat.adapters.plan import Planned
 from kvcompat.adapters.upstream import Inputs, StockLayer
-from kvcompat.caches import contents, files, stacking
+from kvcompat.caches import contents, files, offload, stacking
 from kvcompat.caches.policy import Policy
 from kvcompat.caches.state import CacheState
 from kvcompat.caches.transformers_api import TransformersAPI
@@ -115,9 +115,11 @@ class Cache(TransformersAPI):
             elif state.context is None or torch.is_grad_enabled() or key_states.shape[0] != store.tail.rows:
                 self._admit(state, store, key_states, value_states, layer_idx)
             options = cache_kwargs if isinstance(cache_kwargs, dict) else kwargs.get("kwargs") or {}
+            if policy.offloading:
+                offload.fetch(state, layer_idx, key_states.device)
             pair = (state.step or policy).update(state, store, key_states, value_states, layer_idx, options)
             if policy.offloading and not (policy.only_non_sliding and layer.is_sliding):
-                layer.offload()
+                offload.put_back(store, key_states.device)
         elif hasattr(layer, "update"):
             state.fit_batch(key_states)
             state.touched_native = True

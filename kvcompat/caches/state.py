@@ -26,14 +26,16 @@ from kvcompat.errors import CacheError
 from kvcompat.reuse.codes import GIVEN
 from kvcompat.reuse.plan import Reuse
 from kvcompat.reuse.record import Record
+from kvcompat.storage import journal
 from kvcompat.storage.layer import Edits, LayerStore
 from kvcompat.storage.tail import Commit, despite_interrupt
 from kvcompat.storage.tensors import Pair, Rows
+from kvcompat.storage.transfer import Prefetch
 
 MAX_LAYERS = 10_000
 _ATTENDING = Layer, upstream.AttentionLayer  # not a union, which torch 2.6 cannot compile
 _NOT_CONTENTS = ("_lock", "context", "step", "caller", "last_reuse", "next_step_is_compiled", "open_prompt")
-_NOT_CONTENTS += ("before_pass",)  # type: ignore[assignment]
+_NOT_CONTENTS += ("before_pass", "prefetch")  # type: ignore[assignment]
 
 QueryHook = Callable[[int, LayerStore, AttentionCall, Tensor | None], None]
 """Gets the index and store of a layer, its call of attention, and its keys if the model has transformed them."""
@@ -90,6 +92,8 @@ class CacheState:
     widths: StaticWidths = field(default_factory=StaticWidths)
     next_step_is_compiled: bool | None = None
     """Known while an attached `generate` prepares a step."""
+    prefetch: Prefetch | None = None
+    """In an offloading cache, the next layer on its way to the device."""
     may_be_padded: bool = False
     """Whether a model that is not attached may have put padding in."""
 
@@ -122,7 +126,7 @@ class CacheState:
     # The list of layers.
 
     def stores(self) -> list[LayerStore]:
-        return [layer.noted_store() for layer in self.layers if isinstance(layer, Layer)]
+        return [each.noted_store() if journal.OPEN else each.store for each in self.layers if isinstance(each, Layer)]
 
     def natives(self) -> list[NativeLayer]:
         return [NativeLayer(layer) for layer in self.layers if not isinstance(layer, Layer)]

@@ -241,6 +241,23 @@ class FixedTail(Tail):
 
         despite_interrupt(commit)
 
+    def room(self, reserve: int = 0) -> Pair | None:
+        is_plain = self.rows and self._with_graph is None and not self._first_valid
+        return (self.memory[0], self.memory[1]) if is_plain and self.seen < self.size else None
+
+    def advance(self) -> None:
+        self.seen = self._seen + 1
+
+    def allocations(self) -> Pair | None:
+        if not self.memory or self._with_graph is not None or self._overwritten is not None:
+            return None
+        keys, values = self._views()
+        return keys, values
+
+    def relocate(self, keys: Tensor, values: Tensor) -> None:
+        with torch.inference_mode(False):
+            self.use([keys, values], torch.full((), self.seen, device=keys.device))
+
     def rollback_error(self, length: int) -> str | None:
         if self.first_visible(length) < self.offset - (self._overwritten[0].shape[2] if self._overwritten else 0):
             return "a sliding layer has overwritten older tokens; use `with cache.temporary():`, or a DynamicCache"

@@ -44,6 +44,8 @@ class _Allocation:
         self.key_alias, self.value_alias = keys.data, values.data
         self.claimed = 0
         """The end of all the slots that were ever handed out."""
+        self.keeps_address = False
+        """Whether reordering rows should leave it where it is: a captured step writes to it, or it is pinned."""
         self.tails: weakref.WeakSet[GrowingTail] = weakref.WeakSet()
 
     def is_free(self, slot: int, tail: "GrowingTail") -> bool:
@@ -226,10 +228,12 @@ class GrowingTail(Tail):
             memory = self._move(keys, values, length - drop + keys.shape[2], drop)
         return self.read() if self._given is not None and length else None, memory
 
-    def _move(self, like_keys: Tensor, like_values: Tensor, needed: int, drop: int = 0) -> _Allocation:
+    def _move(
+        self, like_keys: Tensor, like_values: Tensor, needed: int, drop: int = 0, spare: int = MIN_SPARE
+    ) -> _Allocation:
         """Copy all but the first `drop` tokens to a new allocation, which has `needed` slots and an eighth more."""
         past = [each[:, :, drop:] for each in self.read()] if self.length else []
-        room, capacity = [], needed + max(needed // 8, MIN_SPARE)
+        room, capacity = [], needed + max(needed // 8, spare)
         for like, old in zip((like_keys, like_values), past or (None, None), strict=True):
             dtype = like.dtype if old is None else torch.promote_types(old.dtype, like.dtype)
             room.append(allocate(like, like.shape[0], capacity, dtype, zeroed=False))
@@ -243,6 +247,32 @@ class GrowingTail(Tail):
         self.offset += drop
         self._common = (self._common[0], max(self._common[1] - drop, 0)) if self.rows == len(like_keys) else (1, 0)
         return memory
+
+    def room(self, reserve: int = 0) -> Pair | None:
+        memory, length = self._memory, self.seen - self.offset
+        if memory is None or self._given is not None:
+            return None
+        if length + max(reserve, 1) > memory.capacity or not (length >= memory.claimed or memory.is_free(length, self)):
+            if not reserve:
+                return None
+            drop = self._forgettable()
+            memory = self._move(memory.keys, memory.values, length - drop, drop, reserve)
+        memory.keeps_address |= bool(reserve)
+        return memory.keys, memory.values
+
+    def advance(self) -> None:
+        assert self._memory is not None
+        self.seen += 1
+        self._memory.claimed = self.seen - self.offset
+
+    def allocations(self) -> Pair | None:
+        memory = self._memory
+        return None if memory is None or self._given is not None else (memory.key_alias, memory.value_alias)
+
+    def relocate(self, keys: Tensor, values: Tensor) -> None:
+        memory = _Allocation(keys, values)
+        memory.claimed, memory.keeps_address = self.length, True
+        self._use(memory)
 
     def truncate(self, length: int) -> None:
         slots, memory = length - self.offset, self._memory
@@ -268,7 +298,8 @@ class GrowingTail(Tail):
         if count != self.rows or any(pick // run != row // run for row, pick in enumerate(rows.picks)):
             run, common = 1, 0
         writes: list[Pair] = []
-        if common and memory.is_free(0, self):  # beams: only the tokens after their prompt have to move
+        stays = common or (memory.keeps_address and count == self.rows)
+        if stays and memory.is_free(0, self):  # beams: only the tokens after their prompt have to move
             writes = [
                 (own := each[:, :, common : self.length], rows.take(own)) for each in (memory.keys, memory.values)
             ]

@@ -95,6 +95,25 @@ class Tail(ABC):
         """Whether a user has written to a tensor that it handed out, since the last time that this was asked."""
         return False
 
+    def room(self, reserve: int = 0) -> Pair | None:
+        """Its allocations, if a captured step may write the next token into them; their first slot is `offset`.
+
+        With `reserve`, a tail that can grow makes room for that many tokens, and then stays where it is if it can.
+        """
+        return None
+
+    def advance(self) -> None:
+        """Count the token that a captured step has written into `room`."""
+        raise NotImplementedError
+
+    def allocations(self) -> Pair | None:
+        """The two tensors that hold all of it, if there are such. Their versions count users' writes."""
+        return None
+
+    def relocate(self, keys: Tensor, values: Tensor) -> None:
+        """Live in these copies of `allocations` from now on."""
+        raise NotImplementedError
+
     def rollback_error(self, length: int) -> str | None:
         """Why a rollback to `length` tokens, which is above 0 and below `seen`, cannot be exact."""
         return None

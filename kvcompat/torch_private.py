@@ -63,6 +63,11 @@ def is_traced(tensor: Tensor) -> bool:
     )
 
 
+def is_exporting() -> bool:
+    """Whether `torch.export` is tracing. Its programs must run without kvcompat, so where torch does not say, yes."""
+    return not hasattr(torch.compiler, "is_exporting") or torch.compiler.is_exporting()
+
+
 def backward_pass() -> int:
     """The number of the backward pass that is running, or -1."""
     return -1 if _graph_task is None else int(_graph_task())

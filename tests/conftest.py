@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+from graph_stand_in import replayed  # noqa: F401 - a fixture
 from harness import COUNTED, Target
 
 import kvcompat

@@ -11,9 +11,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+from harness import CACHES, attached, generate, left_padded, same, since, tokens
 from kernel_cases import check, packed, plain_call, random_call
 
-from kvcompat.kernels import dispatch, reference
+import kvcompat
+from kvcompat.adapters.release import within
+from kvcompat.kernels import dispatch, operator, reference
 from kvcompat.kernels.proof import Backend
 
 triton = pytest.importorskip("triton")
@@ -38,7 +41,7 @@ def check_once(call):
 def test_in_the_interpreter():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"{__file__}::TestInterpreted"]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout[-6000:]
+    assert done.returncode == 0 and ("skipped" not in done.stdout or not within("4.53")), done.stdout[-6000:]
 
 
 @pytest.mark.skipif(not INTERPRETING, reason="test_in_the_interpreter runs these")
@@ -69,19 +72,40 @@ class TestInterpreted:
         check_once(plain_call(1, 5, spans=(3,) * 18, heads=(1, 1), sinks=torch.ones(1)))
         check_once(plain_call(9, 5, starts=(0,) * 4, spans=(40,), heads=(2, 1)))
 
-    @pytest.mark.parametrize("whole_tail", [False, True])
-    def test_the_length_is_read_on_the_device(self, whole_tail):
+    def test_the_length_is_read_on_the_device(self):
         """The same call, as a graph would repeat it, while only `bounds` changes."""
         full = plain_call(1, 299, starts=(0, 60), spans=(20,), heads=(2, 1), window=250)
-
-        def at(length):
-            kv = full.kv._replace(keys=full.kv.keys[:, :, : length - 20], values=full.kv.values[:, :, : length - 20])
-            return full._replace(kv=kv, batch=replace(full.batch, length=length, spare=320 - length))
-
-        captured = full if whole_tail else at(70)
         for length in (70, 71, 200, 320):
-            captured.batch.bounds[:, 1] = length
-            torch.testing.assert_close(in_place(*captured), reference.attend(*at(length)))
+            kv = full.kv._replace(keys=full.kv.keys[:, :, : length - 20], values=full.kv.values[:, :, : length - 20])
+            right = reference.attend(*full._replace(kv=kv, batch=replace(full.batch, length=length)))
+            full.batch.bounds[:, 1] = length
+            torch.testing.assert_close(in_place(*full), right)
+
+    @pytest.fixture
+    def as_on_a_gpu(self, monkeypatch):
+        monkeypatch.delenv("KVCOMPAT_KERNELS", raising=False)
+        monkeypatch.setitem(dispatch.BACKENDS, "cpu", replace(dispatch.BACKENDS["cuda"], proven=set()))
+
+    @since("4.53")
+    @pytest.mark.parametrize("name", ["dynamic", "static", "keep-bits"])
+    def test_it_serves_a_replay(self, name, as_on_a_gpu, replayed, monkeypatch):
+        """Once the kernel is proven, no call reads the length on the host."""
+        model, ids = attached(num_hidden_layers=1), left_padded(tokens(14), tokens(9, seed=2))
+        right = generate(kvcompat.attach(model, fast=False), ids, CACHES[name](model), new=6)
+        same(generate(kvcompat.attach(model, fast=True), ids, CACHES[name](model), new=6), right)
+        monkeypatch.setattr(operator, "_live", None)
+        same(generate(model, ids, CACHES[name](model), new=6), right)
+        assert replayed.replays == 2 * 4
+
+    def test_it_serves_a_compiled_step(self, as_on_a_gpu):
+        query, keys, values = torch.randn(2, 4, 1, 8), *torch.randn(2, 2, 2, 40, 8)
+        mask = (torch.rand(2, 1, 1, 40) < 0.6) & (torch.arange(40) < 30)
+        mask[..., 29] = True
+        right = dispatch.attend_masked(query, keys, values, mask, 0.3)
+        keys[:, :, 30:] = torch.nan
+        for _ in ("proof", "proven"):
+            torch.testing.assert_close(operator.attend_compiled(query, keys, values, mask, 0.3), right)
+        assert dispatch.BACKENDS["cpu"].proven
 
     def test_it_passes_its_proof(self, monkeypatch):
         monkeypatch.delenv("KVCOMPAT_KERNELS", raising=False)

@@ -124,11 +124,17 @@ class AttentionCall:
     def has_column_bias(self) -> bool:
         return self._kwargs.get("position_bias") is not None
 
+    @property
+    def softcap_and_sinks(self) -> tuple[float | None, Tensor | None]:
+        return self._kwargs.get("softcap"), self._kwargs.get("s_aux")
+
     def causal_mask(self, length: int) -> CausalMask | None:
         """The call's mask, for keys that end at the column `length`, if it is known to be of that kind."""
         mask, (rows, _, tokens, _) = self.mask, self.query.shape
         if type(mask) is LazyMask:
-            return CausalMask(mask.batch, mask.window) if mask.batch.length == length else None
+            # Flash attention takes its window from this argument, whatever the mask is.
+            window = self._kwargs.get("sliding_window") if "flash" in self.own.implementation else mask.window
+            return CausalMask(mask.batch, window) if mask.batch.length == length else None
         if mask is None or (isinstance(mask, Tensor) and mask.ndim == 2):
             is_causal = self._kwargs.get("is_causal")
             is_causal = getattr(self.module, "is_causal", True) if is_causal is None else is_causal

@@ -23,8 +23,9 @@ NEUTRAL = frozenset({*CACHE_NAMES, *LAST_LOGITS, *PER_TOKEN_OUTPUTS, "labels", "
 NEUTRAL |= {"use_cache", "return_dict", "is_first_iteration", "next_sequence_length", "tokenizer"}
 NEUTRAL |= {"inputs", "negative_prompt_ids", "negative_prompt_attention_mask", "rope_deltas"}
 NEUTRAL |= {"eos_token_id", "pad_token_id", "bos_token_id"}
-# Flash attention's lengths follow from the mask and the positions.
-NEUTRAL |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
+FLASH_LENGTHS = frozenset({"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"})
+"""These follow from the mask and the positions."""
+NEUTRAL |= FLASH_LENGTHS
 
 
 class Signature(NamedTuple):

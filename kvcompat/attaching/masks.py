@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial, wraps
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from kvcompat.adapters import attention, masks, plan
 from kvcompat.adapters.masks import LazyMask
 from kvcompat.adapters.upstream import Inputs, Model
 from kvcompat.caches.context import CURRENT, ForwardContext
+from kvcompat.kernels.operator import CannotCapture
 
 _WRAPPED = "kvcompat_wraps"
 
@@ -37,8 +39,11 @@ def _build(context: ForwardContext, name: str, builder: Callable[..., object], a
     padding = arguments.get("attention_mask")
     if type(padding) is LazyMask:  # a multimodal model has built it for its language model
         return padding
-    window, columns = masks.causal_window(arguments.get("mask_function")), masks.query_columns(arguments)
-    slots, stop = arguments["kv_length"], arguments["kv_length"] + arguments.get("kv_offset", 0)
+    window, slots = masks.causal_window(arguments.get("mask_function")), arguments["kv_length"]
+    if context.captured is not None:
+        is_causal = window is not None and padding is None and name == context.implementation
+        return LazyMask(context.captured, 1, slots, window or None, _refuse) if is_causal else _refuse()
+    columns, stop = masks.query_columns(arguments), slots + arguments.get("kv_offset", 0)
     if window is None or columns is None:
         mask, (first, tokens) = builder(**arguments), columns or (0, 2)
         # A decoder builds its cross-attention's mask after its causal one, even if there is no encoder.
@@ -56,11 +61,18 @@ def _build(context: ForwardContext, name: str, builder: Callable[..., object], a
     return builder(**arguments)
 
 
+def _refuse() -> NoReturn:
+    raise CannotCapture("the model needs its mask as a tensor")
+
+
 def old_builder(model: Model, builder: Callable[..., object], *args: object, **kwargs: object) -> object:
     """Up to 4.52 each decoder has a builder of its own, which is `builder`."""
     if torch.compiler.is_compiling() or (context := CURRENT.get()) is None or context.signature.prefix:
         return builder(model, *args, **kwargs)
-    if len(args) == 5 and masks.is_plain_old_builder(builder) and not plan.has_local_attention(model.config):
+    is_plain = len(args) == 5 and masks.is_plain_old_builder(builder) and not plan.has_local_attention(model.config)
+    if context.captured is not None:
+        return LazyMask(context.captured, 1, context.seen + 1, None, _refuse) if is_plain else _refuse()
+    if is_plain:
         padding, states, positions = args[:3]
         assert isinstance(states, Tensor) and isinstance(positions, Tensor)
         rows, tokens, _ = states.shape

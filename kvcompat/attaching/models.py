@@ -102,7 +102,8 @@ def attach(
             `namespace=`, a string: requests share prefixes only within one namespace.
         trust_hooks: share and skip work even though the model has hooks, replaced methods or modules of your own.
             This promises that they treat every row and token alike, and do the same in every call.
-        fast: on a GPU, decode with the Triton kernel.
+        fast: on a GPU, decode with the Triton kernel, and replay the steps of `generate` from a CUDA graph. On any
+            device, keep kvcompat's attention under `torch.compile`.
 
     Example:
         model = kvcompat.attach(AutoModelForCausalLM.from_pretrained(name))
@@ -124,6 +125,8 @@ def attach(
         for each in models.pretrained_models(root):
             _attach_one(each, each is root)
             vars(getattr(each, MARK, each)).update(settings if MARK in vars(each) else {})
+        for module in filter(attention.uses_interface, root.modules() if fast is not None else ()):
+            module.config.set_fast(bool(fast))
     return model
 
 

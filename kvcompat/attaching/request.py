@@ -17,6 +17,7 @@ from kvcompat.adapters.upstream import Inputs, Output, StockLayer
 from kvcompat.attaching.attachment import AttachedModel
 from kvcompat.attaching.forward import checked_fingerprint, note_pass, step_codes
 from kvcompat.attaching.prefill import Prefill
+from kvcompat.attaching.replay import Replay
 from kvcompat.attaching.resume import FirstStep, with_offsets
 from kvcompat.attaching.step import Runner
 from kvcompat.caches.base import Cache
@@ -49,6 +50,7 @@ class Request:
         self._first: FirstStep | None = None
         self._position_offsets: Tensor | None = None
         self._chunk_size: int | None = None
+        self._replay = Replay(attached) if attached.attachment.fast else None
         inspection, own = attached.watch.inspection, vars(attached.model).get("forward")
         reaches_us = own is None or user_code.wraps(own, type(attached.model).forward)
         self._may_split = reaches_us and not inspection.has_compiled_parts
@@ -176,7 +178,7 @@ class Request:
             state, seen = self.cache.kv_state, self.cache.get_seq_length()
             state.unrecorded = codes.UNKNOWN if state.record.length < seen else codes.GIVEN
             state.synced_record(seen, look_for_writes=False)
-        self._restore = self._first = None
+        self._restore = self._first = self._replay = None
 
     # Each step.
 
@@ -255,7 +257,7 @@ class Request:
         if self._hidden is not None:
             inputs = self.prepared({**inputs, CACHE_NAMES[0]: self.cache}, inputs)
             inputs = {name: each for name, each in inputs.items() if name not in CACHE_NAMES}
-        runner.prompt_length = self.prompt_length
+        runner.prompt_length, runner.replay = self.prompt_length, self._replay
         if self._prefill is None or self._first is None:
             return runner.run(inputs, self.cache)
         prefill, first, self._prefill, self._first = self._prefill, self._first, None, None

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cache as run_once
 from functools import partial
 
 import torch
@@ -12,21 +11,15 @@ from torch import Tensor
 from kvcompat.adapters import attention, models, plan, release, upstream
 from kvcompat.adapters.inputs import LAST_LOGITS, new_tokens
 from kvcompat.adapters.upstream import Inputs, Output
-from kvcompat.attaching import backend, masks, recurrence, training
+from kvcompat.attaching import backend, recurrence, training
 from kvcompat.attaching.attachment import AttachedModel
+from kvcompat.attaching.replay import Replay
 from kvcompat.caches.base import Cache
 from kvcompat.caches.context import CURRENT, ForwardContext
 from kvcompat.caches.state import CacheState, Step
 from kvcompat.errors import CacheError
 from kvcompat.reuse.codes import ID_BITS, PAD
 from kvcompat.storage.tensors import check_rows
-
-
-@run_once
-def _register() -> None:
-    """At the first pass, not in `attach`, because an attached model may be unpickled in another process."""
-    attention.register(backend.NAME, backend.attention)
-    masks.register()
 
 
 @contextmanager
@@ -49,15 +42,17 @@ class Runner:
     attached: AttachedModel
     inner: Callable[..., Output]
     prompt_length: int = 0
+    replay: Replay | None = None
+    """That of the `generate` whose pass this is, under `attach(model, fast=True)`."""
     lookahead: tuple[int, int] | None = None
     """The columns of the last pass in which some tokens attend to later ones."""
     saw_mask: bool = False
     """Whether the model's masks could be looked at in that pass, so that a `lookahead` of None means causal."""
 
     def run(self, inputs: Inputs, cache: object) -> Output:
-        _register()
+        backend.register()
         if not isinstance(cache, Cache):
-            return self._call(self._context(inputs, cache, 0), [], None)
+            return self._call([], self._context(inputs, cache, 0), None)
         state, policy, attachment = cache.kv_state, cache.kv_policy, self.attached.attachment
         if (tokens := new_tokens(inputs, attachment.signature.prefix)) is not None:
             self._check(cache, tokens)
@@ -72,7 +67,8 @@ class Runner:
         try:
             if tokens is not None and state.natives():  # a model reads their states before it updates them
                 state.fit_batch(tokens)
-            output = self._call(context, cache.kv_states(), step)
+            call = partial(self._call, cache.kv_states())
+            output = call(context, step) if self.replay is None else self.replay.run(context, cache, step, call)
             # On some releases `generate` also hands the cache to the encoder, which has no use for it.
             expected = attachment.is_root and inputs.get("use_cache") is not False and not cache.has_own_update
             unchanged = cache.get_seq_length() == seen and not (seen and inputs.get("cache_position") is not None)
@@ -129,7 +125,7 @@ class Runner:
             takes_lazy = name in ("sdpa", "flex_attention") and not attached.model.training
             context.has_lazy_masks = gains and takes_lazy and counts_columns and not context.signature.prefix
 
-    def _call(self, context: ForwardContext, states: list[CacheState], step: Step | None) -> Output:
+    def _call(self, states: list[CacheState], context: ForwardContext, step: Step | None) -> Output:
         assert context.signature.keyword is not None
         self._route(context, states)
         running = partial(_running, context, states, step)

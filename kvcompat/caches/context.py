@@ -40,6 +40,8 @@ class ForwardContext:
     """The model's implementation of attention, if it goes through the backend in this pass."""
     has_lazy_masks: bool = False
     """Whether the model gets a `LazyMask` in place of a causal mask."""
+    captured: Batch | None = None
+    """In a pass that a graph may record, the batch whose padding and length are on the device."""
     transformed: LayerView | None = None
     """An evicted layer whose keys the model is working on, so that they will reach the backend as tensors."""
     own_attention: dict[int, OwnAttention] = field(default_factory=dict)

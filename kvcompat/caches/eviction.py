@@ -112,6 +112,9 @@ class EvictionPolicy(Policy):
     def shares_padded_rows(self, state: CacheState) -> bool:
         return not self.will_evict(state) and not state.natives()
 
+    def only_appends(self, state: CacheState) -> bool:
+        return not self.will_evict(state) or self.scoring.queries == 0
+
     def may_cut_evicted(self, state: CacheState, length: int, prompt_length: int) -> bool:
         """Another question about the same text: most of both is shared, and no query has chosen what was kept."""
         first = state.first_store()
@@ -122,7 +125,6 @@ class EvictionPolicy(Policy):
         context.require_backend("CompressedCache")
         if context.signature.prefix and state.cross is None:
             raise CacheError("an encoder-decoder takes EncoderDecoderCache(CompressedCache(...), DynamicCache())")
-        state.readers = ()
         return EvictionStep(self, context, self.will_evict(state) and not state.is_scratch)
 
     def update(
@@ -253,6 +255,9 @@ class EvictionStep:
     is_scored: bool
     observed: set[int] = field(default_factory=set)
 
+    def __post_init__(self) -> None:
+        self.wanted_queries = self.policy.scoring.queries
+
     def update(
         self, state: CacheState, store: LayerStore, keys: Tensor, values: Tensor, index: int, options: Inputs
     ) -> Pair:
@@ -266,20 +271,20 @@ class EvictionStep:
     def _observe(
         self, state: CacheState, index: int, store: LayerStore, call: AttentionCall, keys: Tensor | None
     ) -> None:
-        state.readers += ((id(call.module), index),)
+        state.readers = (*(state.readers if self.observed else ()), (id(call.module), index))
         if index in self.observed:  # later layers may read the same keys
             return
         self.observed.add(index)
         if state.query_hook is not None:
             state.query_hook(index, store, call, keys)
-        elif self.is_scored and (wanted := self.policy.scoring.queries) != 0:
+        elif self.is_scored and self.wanted_queries != 0:
             if keys is not None:
                 raise CacheError(
                     "this model changes its keys between the cache and its attention, so they cannot be scored by "
                     "queries; use the method matching, kvzip, keydiff, knorm or streaming"
                 )
             store.scale = call.scale
-            store.remember("queries", call.query, wanted)
+            store.remember("queries", call.query, self.wanted_queries)
 
     def finish(self, state: CacheState, context: ForwardContext) -> None:
         release_transformed(context)

@@ -78,6 +78,10 @@ class Policy:
         """Whether left-padded rows can read one unpadded copy of what the cache holds."""
         return self.lossless and not self.offloading and not state.natives()
 
+    def only_appends(self, state: CacheState) -> bool:
+        """Whether a decoding step only appends and attends until its `finish`, so that a replay can stand for it."""
+        return not self.offloading
+
     def may_cut_evicted(self, state: CacheState, length: int, prompt_length: int) -> bool:
         """Whether a prompt that shares `length` tokens with a compressed text should start from what it kept."""
         return False

@@ -184,6 +184,8 @@ class StaticCache(Cache, namesakes.StaticCache):
         if torch.compiler.is_compiling() or any(native.attends for native in state.natives()):
             state.widths.promised = {}
             return self.kv_policy.max_cache_len, 0
+        if state.context is not None and state.context.captured is not None:
+            return layer.tail.mask_sizes(tokens)
         _seek(state, query, tokens)
         alibi = callers.alibi_columns() if state.context is None or state.context.backend_error else 0
         compiled = bool(self._next_step_is_compiled()) and not self.kv_policy.compile_error

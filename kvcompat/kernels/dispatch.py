@@ -14,9 +14,15 @@ from kvcompat.torch_private import is_traced
 
 BACKENDS = {
     "cpu": Backend("Numba", "kvcompat.kernels.cpu.backend", in_float32=True),
-    "cuda": Backend("Triton", "kvcompat.kernels.gpu.backend", in_float32=False),
+    "cuda": Backend("Triton", "kvcompat.kernels.gpu.backend", in_float32=False, reads_bounds=True),
 }
 """The compiled kernel for each kind of device."""
+
+
+def backend_for(kind: str, fast: bool) -> Backend | None:
+    """The compiled kernel that this kind of device may use."""
+    wanted = kind in BACKENDS and (kind == "cpu" or fast) and os.environ.get("KVCOMPAT_KERNELS") != "torch"
+    return BACKENDS[kind].load() if wanted else None
 
 
 def attend(
@@ -45,8 +51,7 @@ def attend(
         if grad or (sinks is not None and sinks.requires_grad):
             return torch_backend.attend(*call)
     if kind not in batch.plans:
-        wanted = kind in BACKENDS and (kind == "cpu" or batch.fast) and os.environ.get("KVCOMPAT_KERNELS") != "torch"
-        batch.plans[kind] = BACKENDS[kind].load() if wanted else None
+        batch.plans[kind] = backend_for(kind, batch.fast)
     backend: Backend | None = batch.plans[kind]  # type: ignore[assignment]
     if backend is None or (kernel := backend.kernel) is None:
         return torch_backend.attend(*call)

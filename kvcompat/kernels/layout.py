@@ -107,7 +107,7 @@ def _call_class(arguments: Arguments) -> ShapeClass | None:
         and (batch.non_pad_mask is None or batch.non_pad_mask.shape == (rows, batch.length))
     )
     features = (window, softcap, kv.shift, batch.non_pad_mask)
-    sizes = heads // kv_heads, width, value_width, tokens > 1, slots + batch.spare > LONG
+    sizes = heads // kv_heads, width, value_width, tokens > 1, slots > LONG
     return (*(each.dtype for each in tensors), *sizes, *(each is None for each in features)) if fits else None
 
 

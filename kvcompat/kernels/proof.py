@@ -31,6 +31,8 @@ class Backend:
     module: str
     in_float32: bool
     """Whether it computes in float32 throughout, and must be compared with torch's kernels in float32."""
+    reads_bounds: bool = False
+    """Whether it takes the live columns from `Batch.bounds`, so that a graph can replay it as they grow."""
     kernel: Kernel | None = None
     proven: set[object] = field(default_factory=set)
     _loaded: bool = False

@@ -19,8 +19,6 @@ class Batch:
     """(rows, length) booleans, only if a row has padding after its first token."""
     fast: bool = False
     """Whether the step may use the Triton kernel."""
-    spare: int = 0
-    """For a step that is captured: by how much the length in `bounds` may grow. Every tail has room for that."""
     plans: dict[object, object] = field(default_factory=dict, init=False, repr=False)
     """Where a kernel keeps what it has worked out about this step, for the next layer."""
 
@@ -33,6 +31,13 @@ class Batch:
         starts, counts = torch.stack([real.view(torch.uint8).argmax(1), real.sum(1)]).tolist()
         left_only = all(start + count == length for start, count in zip(starts, counts, strict=True))
         return cls(tuple(starts), length, device, None if left_only else real.to(device))
+
+    @classmethod
+    def on_device(cls, bounds: Tensor, non_pad_mask: Tensor) -> "Batch":
+        """For a kernel that reads `bounds`. The host's `length` is then only the most that theirs may come to be."""
+        batch = cls((0,) * len(bounds), non_pad_mask.shape[1], bounds.device, non_pad_mask, fast=True)
+        batch.bounds = bounds
+        return batch
 
     @cached_property
     def is_padded(self) -> bool:

@@ -73,8 +73,10 @@ def generate(trial: Trial) -> None:
 
     def count(module: object, args: tuple[Tensor, ...]) -> None:
         own = decoder_cache(trial.cache)
+        context = own.kv_state.context if isinstance(own, Cache) else None
         # A scorer may repeat the text through a copy of the cache, while the cache itself is between steps.
-        if not (isinstance(own, Cache) and own.kv_policy.acts_on_prompt and own.kv_state.context is None):
+        is_scoring = isinstance(own, Cache) and own.kv_policy.acts_on_prompt and context is None
+        if not (is_scoring or (context and context.captured)):  # a capture repeats a step, and adds no token
             fed.append((trial.step, args[0].shape[1]))
 
     with subject.embeddings.register_forward_pre_hook(count):

@@ -79,8 +79,6 @@ def _plan_call(arguments: Arguments) -> CallPlan | None:
     key_tile, value_tile = (max(1 << (width - 1).bit_length(), 16) for width in (key_width, value_width))
     if max(key_tile, value_tile) > MAX_WIDTH:
         return None
-    if batch.spare and batch.bounds.device != query.device:  # a copy would not see the length grow
-        return None
     device, mask = query.device, batch.non_pad_mask
     item = max(query.element_size(), kv.keys.element_size(), kv.values.element_size())
     call: dict[str, object] = {
@@ -102,11 +100,12 @@ def _plan_call(arguments: Arguments) -> CallPlan | None:
         "VALUE_TILE": value_tile,
         "BLOCK": min(BLOCK_BYTES // (max(key_tile, value_tile) * item), 64),
     }
-    room = slots + batch.spare
-    tail = _segment(layout.strides(kv.keys, kv.values), batch.length - slots, room)
+    tail = _segment(layout.strides(kv.keys, kv.values), batch.length - slots, slots)
     # Triton's interpreter runs on a CPU.
     processors = torch.cuda.get_device_properties(device).multi_processor_count if query.is_cuda else 4
-    return CallPlan(call, Plan(tail, rows, min(room, window or room)), PROGRAMS_PER_PROCESSOR * processors, value_tile)
+    return CallPlan(
+        call, Plan(tail, rows, min(slots, window or slots)), PROGRAMS_PER_PROCESSOR * processors, value_tile
+    )
 
 
 def _plan_span(span: Span, tensors: list[Tensor | None]) -> Plan:

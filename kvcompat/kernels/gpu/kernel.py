@@ -165,10 +165,9 @@ def attend_split(
             scores = (2 * tl.sigmoid(2 * scores / softcap) - 1) * softcap
         column = start + own if columns is None else tl.load(columns + slot, live, 0)
         visible = live[None, :] & (column[None, :] >= lowest[:, None]) & (column[None, :] <= highest[:, None])
-        if non_pad_mask is not None:  # the columns that a captured step has gained since are real
-            shifted = column[None, :] + shift[:, None]
-            marks = non_pad_mask + row[:, None] * mask_width + shifted
-            visible &= tl.load(marks, visible & (shifted < mask_width), 1) != 0
+        if non_pad_mask is not None:
+            marks = non_pad_mask + row[:, None] * mask_width + column[None, :] + shift[:, None]
+            visible &= tl.load(marks, visible, 0) != 0
         scores = tl.where(visible, scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)

@@ -1,16 +1,16 @@
 """The benchmarks, from the command's options to rows of results."""
 
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from statistics import geometric_mean
 from typing import Any, TypeVar
 
 import torch
 from tqdm import tqdm
 
-from kvcompat.adapters import arguments, loading, plan, release
+from kvcompat.adapters import arguments, benchmarks, loading, plan, release
 from kvcompat.bench import decoder, machine, needles, operations, prose, quality, stream, whisper
-from kvcompat.bench.workloads import WORKLOADS
+from kvcompat.bench.workloads import GPU_WORKLOADS, WORKLOADS
 from kvcompat.errors import CacheError
 
 T = TypeVar("T")
@@ -41,27 +41,47 @@ def _check_length(model: Any, tokens: int, fix: str) -> None:
         raise CacheError(f"this needs {tokens} positions, and the model has {limit:.0f}; lower {fix}")
 
 
-def speed(args: Namespace) -> Result:
-    names = _chosen(args.only, (each.name for each in WORKLOADS))
-    workloads = [each for each in WORKLOADS if each.name in names and (args.only or decoder.supported(each))]
+def _benches(args: Namespace, longest: int) -> Iterator[tuple[str | None, decoder.Bench]]:
+    """One at a time, so that only one large model is held. Each comes with the name of its shape, if it has one."""
+    device = arguments.checked_device(args.device)
+    for shape in args.shape or ():
+        model = benchmarks.random_llama(benchmarks.SHAPES[shape], loading.DTYPES[args.dtype or "bfloat16"], device)
+        text = torch.randint(3, model.config.vocab_size, (longest,), device=device)
+        yield shape, decoder.Bench(model, text, decoder.random_context(model, longest), args.tokens, args.scale)
+    if args.shape:
+        return
     model = _model(args, "float32")
-    longest = max(round(max(max(each.lengths) for each in workloads) * args.scale), 16 * decoder.QUESTION_TOKENS)
     _check_length(model, longest + max(args.tokens, decoder.COLD_TOKENS) + decoder.QUESTION_TOKENS, "--scale")
-    text = torch.tensor(prose.token_ids(loading.tokenizer_of(args.model), longest, args.text), device=model.device)
-    context, bandwidth = decoder.context_of(model, text), machine.bandwidth(model.device)
-    rows = []
+    text = torch.tensor(prose.token_ids(loading.tokenizer_of(args.model), longest, args.text), device=device)
+    context = decoder.context_of(model, text)
     for dtype in [args.dtype] if args.dtype else ["float32", "bfloat16"]:
-        bench = decoder.Bench(
-            model if dtype == "float32" else _model(args, dtype), text, context, args.tokens, args.scale
-        )
-        rows += [bench.measure(each, args.repeats, bandwidth) for each in _progress(workloads, len(workloads))]
-    counted = [row for row in rows if row.pop("in mean")]
-    summary = {"copy bandwidth GB/s": round(bandwidth / 1e9, 1)}
-    if counted:
-        summary["geometric mean"] = round(geometric_mean(row["speed-up"] for row in counted), 2)
-        dynamic = geometric_mean(row["over DynamicCache"] or row["speed-up"] for row in counted)
-        summary["geometric mean over DynamicCache"] = round(dynamic, 2)
-    return {"rows": rows, "summary": summary}
+        own = model if dtype == "float32" else _model(args, dtype)
+        yield None, decoder.Bench(own, text, context, args.tokens, args.scale)
+
+
+def speed(args: Namespace) -> Result:
+    known = GPU_WORKLOADS if args.shape else WORKLOADS
+    if args.shape:
+        release.require("this benchmark")
+    names = _chosen(args.only, (each.name for each in known))
+    workloads = [each for each in known if each.name in names and (args.only or decoder.supported(each))]
+    longest = max(round(max(max(each.lengths) for each in workloads) * args.scale), 16 * decoder.QUESTION_TOKENS)
+    bandwidth = machine.bandwidth(arguments.checked_device(args.device))
+    result: Result = {"rows": [], "contenders": [], "summary": {"copy bandwidth GB/s": round(bandwidth / 1e9, 1)}}
+    attached: dict[str | None, list[Result]] = {}
+    for shape, bench in _benches(args, longest):
+        for workload in _progress(workloads, len(workloads)):
+            titled = workload._replace(title=f"{shape}, {workload.title}") if shape else workload
+            row, contenders = bench.measure(titled, args.repeats, bandwidth, args.all_contenders)
+            result["rows"].append(row)
+            result["contenders"] += contenders
+            attached.setdefault(shape, []).extend([row] * workload.attached)
+    for shape, rows in attached.items():
+        for column in ("speed-up", "over DynamicCache", "attention speed-up"):
+            if ratios := [row[column] for row in rows if row.get(column)]:
+                label = f"{column}, geometric mean of {len(ratios)} attached rows" + (f" of {shape}" if shape else "")
+                result["summary"][label] = round(geometric_mean(ratios), 2)
+    return result
 
 
 def static(args: Namespace) -> Result:

@@ -4,6 +4,7 @@ import argparse
 import json
 
 from kvcompat.cli.options import add_model_options, positive
+from kvcompat.errors import CacheError
 from kvcompat.tables import table
 
 DECODER, WHISPER = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai/whisper-tiny"
@@ -22,6 +23,12 @@ def _ratios(text: str) -> list[float]:
     return ratios
 
 
+def _shapes(text: str) -> list[str]:
+    if not set(text.split(",")) <= {"8b", "1b", "tiny"}:
+        raise argparse.ArgumentTypeError("each must be 8b, 1b or tiny")
+    return text.split(",")
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", help=f"a model on the hub, or a folder (default: {DECODER})")
     kinds = parser.add_mutually_exclusive_group()
@@ -33,8 +40,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         kinds.add_argument(flag, dest="suite", action="store_const", const=suite, help=summary)
     parser.add_argument("--only", type=lambda text: text.split(","), metavar="A,B", help="only these rows or methods")
-    parser.add_argument("--repeats", type=positive, default=3, help="interleaved runs a row (default: %(default)s)")
-    parser.add_argument("--tokens", type=positive, default=8, help="steps timed in a run (default: %(default)s)")
+    parser.add_argument("--repeats", type=positive, default=3, help="calls a row, the first included (default: 3)")
+    parser.add_argument("--tokens", type=positive, help="steps timed in a call (default: 8, or 64 on a GPU)")
+    parser.add_argument(
+        "--shape",
+        type=_shapes,
+        metavar="8b,1b,tiny",
+        help="random weights of these sizes and the rows for a GPU, in place of a model (default on a GPU: 8b,1b)",
+    )
+    parser.add_argument(
+        "--all-contenders",
+        action=argparse.BooleanOptionalAction,
+        help="also time the compiled StaticCache and generate_batch of transformers (default: on a GPU)",
+    )
     parser.add_argument("--scale", type=_scale, default=1.0, help="multiplies the lengths of the timed workloads")
     parser.add_argument("--context", type=positive, default=2000, help="tokens, for --quality (default: %(default)s)")
     parser.add_argument("--questions", type=positive, default=102, help="for --quality (default: %(default)s)")
@@ -51,8 +69,15 @@ def run(args: argparse.Namespace) -> int:
     from kvcompat.adapters import arguments
     from kvcompat.bench import chart, machine, suites
 
-    args.model = args.model or (WHISPER if args.suite == "static" else DECODER)
-    args.tokens += 1  # the first step of `generate` is not a decoding step
+    on_gpu = arguments.checked_device(args.device).type != "cpu"
+    if args.shape and (args.model or args.suite):
+        raise CacheError("--shape stands for the model of the decoding benchmark; leave out the model, or --shape")
+    if on_gpu and not (args.model or args.suite or args.shape):
+        args.shape = ["8b", "1b"]
+    default = WHISPER if args.suite == "static" else DECODER
+    args.model = f"random weights: {', '.join(args.shape)}" if args.shape else args.model or default
+    args.all_contenders = on_gpu if args.all_contenders is None else args.all_contenders
+    args.tokens = (args.tokens or (64 if on_gpu else 8)) + 1  # the first step of `generate` is not a decoding step
     figure = args.chart and chart.new_figure(args.chart)
     setup = {"model": args.model, **machine.describe(arguments.checked_device(args.device))}
     with torch.no_grad():
@@ -61,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(result, indent=2))
     else:
         facts = [f"{name}: {value or 'none'}" for name, value in (setup | result.get("summary", {})).items()]
-        print("\n".join([table(result["rows"]), "", *facts]))
+        print("\n".join([*(table(result[name]) + "\n" for name in ("rows", "contenders") if name in result), *facts]))
     if figure:
         chart.draw(figure, result["rows"], f"{args.model}, transformers {setup['transformers']}", args.chart)
     return int(any(row.get("logits") == "DIFFER" for row in result["rows"]))

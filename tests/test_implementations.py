@@ -119,8 +119,9 @@ def test_every_cache_gives_the_logits_of_eager_attention(name, family, changes, 
     same(*(generate(kvcompat.attach(model), ids, CACHES[name](model), new=4, num_beams=2) for model in models))
 
 
-@pytest.mark.parametrize("name", ["dynamic", "static", "quantized"])
+@pytest.mark.parametrize("name", ["dynamic", pytest.param("static", marks=since("4.53")), "quantized"])
 def test_without_attach(name, loaded):
+    """Before 4.53, `generate` makes a mask of four axes for any static cache, which flash attention cannot take."""
     models = loaded(), decoder(attn_implementation="eager")
     same(*(generate(model, PADDED, CACHES[name](model), new=4) for model in models))
 

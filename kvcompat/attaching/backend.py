@@ -95,9 +95,9 @@ def attention(
     if type(mask) is LazyMask and type(key) is type(value) is Tensor and transformed is None and not args:
         # The common case, as in the last line but with fewer calls.
         extras, shape, scale = own.beyond_kernels, key.shape, kwargs.get("scaling")
-        fits = (
-            extras is not None and extras.isdisjoint(kwargs) and not kwargs.get("dropout") and isinstance(scale, float)
-        )
+        fits = extras is not None and not kwargs.get("dropout") and isinstance(scale, float)
+        for name in kwargs.keys() & (extras or ()):
+            fits &= kwargs[name] is None or kwargs[name] is False
         if fits and own.implementation == "sdpa" and shape[:3] == (query.shape[0], value.shape[1], mask.slots):
             return dispatch.attend(query, SegmentedKV((), key, value), mask.batch, scale, mask.window), None  # type: ignore[arg-type]
     call = AttentionCall(module, own, query, mask, args, kwargs, context.batch_of)

@@ -33,22 +33,28 @@ class LayerView(ABC):
 
     def stand_ins(self, keys: Tensor, values: Tensor) -> Pair:
         """The result of the update that added `keys` and `values`."""
-        return cast(Pair, (LazyKV(self, keys, False), LazyKV(self, values, True)))
+        pair = LazyKV(), LazyKV()
+        for lazy, new, is_values in ((pair[0], keys, False), (pair[1], values, True)):
+            lazy.source, lazy.new, lazy.is_values, lazy.dtype, lazy.device = self, new, is_values, new.dtype, new.device
+        return cast(Pair, pair)
 
 
 class LazyKV(LazyTensor):
     """Stands for a layer's keys, or its values, on their way to the attention backend."""
 
-    def __init__(self, source: LayerView, new: Tensor, is_values: bool) -> None:
-        self.source, self.is_values, self._new = source, is_values, new
-        self.dtype, self.device = new.dtype, new.device
+    source: LayerView
+    new: Tensor
+    """The step's own keys or values."""
+    is_values: bool
+    dtype: torch.dtype
+    device: torch.device
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        return torch.Size((*self._new.shape[:2], self.source.slots, self._new.shape[3]))
+        return torch.Size((*self.new.shape[:2], self.source.slots, self.new.shape[3]))
 
     def to(self, *args: object, **kwargs: object) -> object:
-        unchanged = self._new.to(*args, **kwargs) is self._new  # type: ignore[call-overload]
+        unchanged = self.new.to(*args, **kwargs) is self.new  # type: ignore[call-overload]
         return self if unchanged else self.real().to(*args, **kwargs)  # type: ignore[call-overload]
 
     def real(self) -> Tensor:

@@ -6,7 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from kvcompat.adapters import attention, callers, constructors, models, namesakes, plan, release
+from kvcompat.adapters import attention, callers, constructors, models, namesakes, plan, release, upstream
 from kvcompat.adapters.arguments import query_length, whole_number
 from kvcompat.adapters.layer import Layer, StaticLayer, StaticSlidingWindowLayer
 from kvcompat.adapters.native import NativeLayer
@@ -71,9 +71,10 @@ class StaticPolicy(Policy):
             return tail.append_compiled(keys, values, *widths.compiled(index, tail, tokens, options))
         if "cache_position" in options and not index:
             _seek(state, options["cache_position"], tokens)
-        if context is not None and not (widths.constant or context.backend_error) and index in widths.promised:
-            del widths.promised[index]
-            return tail.append(keys, values)
+        if context is not None and not (widths.constant or context.backend_error):
+            cuts_mask = not upstream.ASKS_MASK_SIZES and tail.window is None and "sliding_window" not in options
+            if widths.promised.pop(index, False) is None or cuts_mask:
+                return tail.append(keys, values)
         if state.is_cross or (context is None and caller is None):
             return tail.append(keys, values)
         if context is not None and context.backend_error:  # the model applies a mask that we never see

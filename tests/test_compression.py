@@ -348,7 +348,7 @@ def test_a_model_that_reworks_its_keys_keeps_the_same_tokens_in_every_head(build
 
 @since("5.24")
 @pytest.mark.parametrize("build", [whisper, t5])
-@pytest.mark.parametrize("method", ["kvzip", "h2o"])
+@pytest.mark.parametrize("method", ["matching", "kvzip", "h2o"])
 def test_the_decoder_of_an_encoder_decoder(build, method):
     model = build()
     report = kvcompat.verify(model, lambda: CompressedCache(model, method, budget=8))

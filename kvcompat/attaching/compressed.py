@@ -57,7 +57,7 @@ class CompressedCache(DynamicCache):
     def __init__(
         self,
         model: nn.Module,
-        method: str | Scorer = "kvzip",
+        method: str | Scorer = "matching",
         keep: float | None = None,
         budget: int | None = None,
         bits: Bits | None = None,

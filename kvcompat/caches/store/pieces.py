@@ -51,13 +51,16 @@ class Piece(NamedTuple):
 
         def copy(layers: dict[int, T]) -> dict[int, T]:
             devices = {index: device_of(index) if device_of else None for index in layers}
-            return {index: map_tensors(each, partial(_copy, device=devices[index])) for index, each in layers.items()}
+            return {
+                index: map_tensors(each, partial(_contiguous_copy, device=devices[index]))
+                for index, each in layers.items()
+            }
 
         with torch.inference_mode(False):
             return Piece(self.stop, copy(self.pairs), copy(self.states))
 
 
-def _copy(tensor: Tensor, device: torch.device | None) -> Tensor:
+def _contiguous_copy(tensor: Tensor, device: torch.device | None) -> Tensor:
     return tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
 
 

@@ -406,6 +406,14 @@ def test_embeddings_are_reused_by_their_contents():
         assert cache.last_reuse.reused == reused
 
 
+def test_embeddings_that_ids_have_matched_stand_for_no_other_ids():
+    model, cache = attached(), DynamicCache()
+    model.generate(inputs_embeds=model.get_input_embeddings()(TEXT), past_key_values=cache, max_new_tokens=2)
+    generate(model, torch.cat([TEXT[:, :20], OTHER[:, :9]], 1), cache, new=1)
+    assert cache.last_reuse.reused == 20
+    generates_right(model, torch.cat([TEXT[:, 20:], OTHER], 1), cache, decoder())
+
+
 # Positions.
 
 

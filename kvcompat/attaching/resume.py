@@ -235,7 +235,8 @@ class FirstStep:
         start, held = max(reuse.claimed, record.folded), for_rows(record.codes().to(whole.device), len(whole))
         pads = (whole == codes.PAD).cumprod(1).sum(1).tolist() if is_unpadded else [0] * len(whole)
         for row, pad in enumerate(pads if reuse.length else ()):
-            whole[row, pad + start : pad + reuse.length] = held[row, start - record.folded :]
+            own, kept = whole[row, pad + start : pad + reuse.length], held[row, start - record.folded :]
+            own.copy_(torch.where(codes.is_embedding(kept), own, kept))  # ids have proved to be those embeddings
         record.chunks, record.length = (), record.folded
         record.folded_hash, record.offsets = (
             each if each is None else for_rows(each, len(whole)) for each in (record.folded_hash, record.offsets)

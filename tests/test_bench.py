@@ -53,10 +53,16 @@ def test_random_weights_and_the_rows_for_a_gpu(capsys):
 
 @since("5.17")
 @pytest.mark.slow
-def test_all_contenders(capsys):
+def test_all_contenders(capsys, monkeypatch):
     pytest.importorskip("psutil")
-    rows = bench(capsys, "--shape", "tiny", *SMALL, "--only", "short", "--all-contenders")["contenders"]
+    graphs, compile_ = [], torch.compile
+    backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile_(function, backend=backend))
+    rows = bench(capsys, "--shape", "tiny", *SMALL, "--repeats", "2", "--only", "short", "--all-contenders")[
+        "contenders"
+    ]
     assert [row["contender"] for row in rows if row.get("ms/token")][2:4] == ["compiled StaticCache", "generate_batch"]
+    assert 0 < len(graphs) <= 2  # the second may be that of attention alone
 
 
 @pytest.mark.parametrize(("shape", "weights"), [("8b", 8_030_261_248), ("1b", 1_235_814_400)])
@@ -88,6 +94,12 @@ def test_a_wrong_cache_fails_the_run(model, capsys, monkeypatch):
     right = GrowingTail.append
     monkeypatch.setattr(GrowingTail, "append", lambda self, keys, values: right(self, keys, -values))
     assert bench(capsys, model, *SMALL, "--only", "short", status=1)["rows"][0]["logits"] == "DIFFER"
+
+
+def test_chat(model, capsys):
+    result = bench(capsys, model, "--chat", "--only", "crowd", "--scale", "0.01")
+    assert len(result["rows"]) == 1 and result["rows"][0]
+    assert main(["bench", model, "--chat", "--chart", "chat.png"]) == 2
 
 
 def test_stream(model, capsys):

@@ -1,6 +1,5 @@
 """What `kvcompat bench` needs of transformers: models with random weights, and its other ways to generate."""
 
-import inspect
 from itertools import pairwise
 
 import torch
@@ -82,12 +81,6 @@ def compile_options(compiled: bool) -> Inputs:
     config = transformers.CompileConfig()
     config._compile_all_devices = True
     return {"compile_config": config}
-
-
-def can_batch(model: Model) -> bool:
-    """Whether `generate_batch` reports the time of each token, and takes the settings of `batch_steps`."""
-    settings = getattr(transformers, "ContinuousBatchingConfig", None)
-    return hasattr(settings, "page_size") and "record_timestamps" in inspect.signature(model.generate_batch).parameters
 
 
 def batch_steps(model: Model, prompts: list[list[int]], new: int) -> list[float]:

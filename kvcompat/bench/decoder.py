@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import kvcompat
-from kvcompat.adapters import benchmarks, loading, plan, release
+from kvcompat.adapters import batching, benchmarks, loading, plan, release
 from kvcompat.adapters.native import parts_of_stock
 from kvcompat.adapters.upstream import Model, StockCache
 from kvcompat.bench.machine import PeakMemory, clock
@@ -114,7 +114,7 @@ class Bench:
 
             torch.compiler.reset()
             found[COMPILED] = partial(self.run, workload, copy.copy(model), again)  # the model keeps what it compiles
-        if every and workload.attached and workload.beams == 1 and not workload.slots and benchmarks.can_batch(model):
+        if every and workload.attached and workload.beams == 1 and not workload.slots and batching.IS_AVAILABLE:
             found[BATCH] = partial(self.run_batch, workload)
         return found | {OURS: partial(self.run, workload, model, ours)}
 

@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--quality", "recall", "recall and divergence against bytes, for each compression method"),
         ("--whisper", "static", f"one static allocation at several batch sizes (default model: {WHISPER})"),
         ("--operations", "costs", "each operation on a cache, loading, and the cost of compressing"),
+        ("--chat", "chat", "conversations of several users, with and without a PrefixStore"),
         ("--stream", "streaming", "a long text through a SinkCache"),
     ):
         kinds.add_argument(flag, dest="suite", action="store_const", const=suite, help=summary)
@@ -67,11 +68,13 @@ def run(args: argparse.Namespace) -> int:
     import torch
 
     from kvcompat.adapters import arguments
-    from kvcompat.bench import chart, machine, suites
+    from kvcompat.bench import chart, chat, machine, suites
 
     on_gpu = arguments.checked_device(args.device).type != "cpu"
     if args.shape and (args.model or args.suite):
         raise CacheError("--shape stands for the model of the decoding benchmark; leave out the model, or --shape")
+    if args.chart and args.suite == "chat":
+        raise CacheError("--chat has no chart; leave out --chart")
     if on_gpu and not (args.model or args.suite or args.shape):
         args.shape = ["8b", "1b"]
     default = WHISPER if args.suite == "static" else DECODER
@@ -81,7 +84,8 @@ def run(args: argparse.Namespace) -> int:
     figure = args.chart and chart.new_figure(args.chart)
     setup = {"model": args.model, **machine.describe(arguments.checked_device(args.device))}
     with torch.no_grad():
-        result = {"setup": setup, **getattr(suites, args.suite or "speed")(args)}
+        suite = chat.chat if args.suite == "chat" else getattr(suites, args.suite or "speed")
+        result = {"setup": setup, **suite(args)}
     if args.json:
         print(json.dumps(result, indent=2))
     else:

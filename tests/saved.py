@@ -1,13 +1,13 @@
 """The caches in `format1/` and `format2/`, which every later release must open.
 
-`python tests/saved.py` writes the folder of a new format, once.
+`python tests/saved.py` adds the caches that the folder of the current format lacks.
 """
 
 from pathlib import Path
 
 import torch
 from harness import CACHES, decoder, static, step, whisper
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import kvcompat
 from kvcompat.caches import files
@@ -45,12 +45,14 @@ def feed(model, cache, ids):
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    logits, folder = {}, FOLDER / f"format{files.FORMAT}"
-    folder.mkdir()
-    for name, make in KINDS.items():
+    folder = FOLDER / f"format{files.FORMAT}"
+    folder.mkdir(exist_ok=True)
+    known = folder / "next-logits.safetensors"
+    logits = {name: each.clone() for name, each in load_file(known).items()} if known.exists() else {}
+    for name in KINDS.keys() - logits.keys():
         model = model_for(name)
-        cache = make(model)
+        cache = KINDS[name](model)
         feed(model, cache, IDS[:, :16])
         cache.save(folder / f"{name}.safetensors")
         logits[name] = feed(model, cache, IDS[:, 16:])
-    save_file(logits, folder / "next-logits.safetensors")
+    save_file(logits, known)

@@ -56,11 +56,16 @@ def test_round_trip(make, length, path, target):
     close(step(model, ids[:, length:], loaded), step(model, ids[:, length:], cache), 1e-5)
 
 
+SAVED = [(1, name) for name in load_file(saved.FOLDER / "format1" / "next-logits.safetensors")]
+SAVED += [(2, name) for name in saved.KINDS]
+
+
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in ("base", "dynamic", "repeat") else full) for name in saved.KINDS]
+    ("version", "name"),
+    [pytest.param(*each, marks=() if each[1] in ("base", "dynamic", "repeat") else full) for each in SAVED],
 )
-@every_format
-def test_every_format_always_opens(name, folder):
+def test_every_format_always_opens(version, name):
+    folder = saved.FOLDER / f"format{version}"
     cache = kvcompat.load(folder / f"{name}.safetensors")
     got = saved.feed(saved.model_for(name), cache, saved.IDS[:, 16:])
     close(got, load_file(folder / "next-logits.safetensors")[name])
@@ -203,3 +208,13 @@ def test_saving_over_a_file_keeps_its_mode_and_the_cache_loaded_from_it(path):
     close(step(model, ids[:, 6:], cache), uncached(model, ids)[:, 6:])
     with pytest.raises(CacheError, match="cannot write"):
         cache.save(path.parent / "missing" / "cache")
+
+
+def test_a_policy_that_load_would_not_know_is_refused(path):
+    class Own(DynamicCache):
+        policy_class = type("OwnPolicy", (DynamicCache.policy_class,), {})
+
+    cache = Own()
+    cache.kv_configure(Own.policy_class())
+    with pytest.raises(CacheError, match="policy of its own"):
+        cache.save(path)

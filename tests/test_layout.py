@@ -63,8 +63,10 @@ def private_attributes(source):
 def test_no_folder_uses_the_underscore_names_of_another():
     defined = {}
     for path, source in SOURCES.items():
-        for names in re.findall(r"(?:def|class) (_[a-zA-Z]\w*)|self\.(_[a-z]\w*)(?::.*)? = ", source):
-            defined.setdefault("".join(names), set()).add(path.parts[0])
+        stores = (each for each in ast.walk(ast.parse(source)) if isinstance(getattr(each, "ctx", None), ast.Store))
+        attributes = [each.attr for each in stores if ast.unparse(each).startswith("self._") and hasattr(each, "attr")]
+        for name in attributes + re.findall(r"(?:def|class) (_[a-zA-Z]\w*)", source):
+            defined.setdefault(name, set()).add(path.parts[0])
     del defined["_attn_implementation"]  # it is transformers' own
     for path, source in SOURCES.items():
         ours = [name for name in imports(source) if name.startswith("kvcompat.") and re.search(r"\._[a-zA-Z]", name)]

@@ -285,7 +285,10 @@ class Cache(TransformersAPI):
         if self.has_own_update:
             raise CacheError(f"{type(self).__name__} has an update of its own, which a file cannot hold; use pickle")
         with self.kv_state.lock:
-            files.write(self._description(for_export=False), path)
+            tree = self._description(for_export=False)
+            if type(self.kv_policy) is not CLASSES[tree["class"]].policy_class:
+                raise CacheError(f"{type(self).__name__} has a policy of its own, which a file cannot hold; use pickle")
+            files.write(tree, path)
 
     def _description(self, for_export: bool) -> contents.Tree:
         kind = next(each.__name__ for each in type(self).__mro__ if CLASSES.get(each.__name__) is each)

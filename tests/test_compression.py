@@ -141,6 +141,19 @@ def test_tokens_behind_a_sliding_window_are_not_fitted_to():
     same(generate(model, ids, CompressedCache(model, "matching", 0.5)), generate(model, ids, use_cache=False))
 
 
+@since("5.24")
+def test_values_that_several_layers_read_are_not_refitted():
+    sizes = {"vocab_size_per_layer_input": 96, "hidden_size_per_layer_input": 8, "laurel_rank": 4, "head_dim": 8}
+    layers = {"num_hidden_layers": 3, "num_kv_shared_layers": 1, "layer_types": ["full_attention"] * 3}
+    model, ids = decoder("Gemma3nText", activation_sparsity_pattern=[0.0] * 3, **sizes, **layers), tokens(60)
+    whole = filled(model, ids, kvcompat.DynamicCache())
+    cache, unchanged = filled(model, ids, CompressedCache(model, keep=0.5)), []
+    for layer in (0, 1):
+        kept = (positions := cache.kept_positions(layer)[0, 0])[positions >= 0]
+        unchanged.append(torch.allclose(stored(cache, layer)[1][0, 0, kept], whole[layer][1][0, 0, kept], atol=1e-4))
+    assert unchanged == [False, True]
+
+
 def test_a_later_turn_leaves_refitted_values_as_they_are():
     model = decoder()
     cache = filled(model, tokens(60), CompressedCache(model, "matching", budget=24, bits=4))

@@ -1,6 +1,8 @@
 """Have the model repeat the tokens in a compressed cache's tail, to score them and to sample its queries."""
 
+from collections import Counter
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple, cast
 
@@ -118,7 +120,7 @@ def _repeat_chunk(
     """Run a one-row cache on `inputs`, and return each layer's scores for the slots `scored` of its tail.
 
     With `sample`, also some of its queries. A layer whose keys the model transforms has none, as its queries do not
-    meet the keys that are stored.
+    meet the keys that are stored. Nor has one that later layers read too, as theirs are not seen.
     """
     state, seen = cache.kv_state, cache.get_seq_length()
     peaks: dict[int, tuple[Tensor, References | None]] = {}
@@ -135,13 +137,12 @@ def _repeat_chunk(
             peaks[index] = peak, References(sample(queries, len(tail)), call.scale)
 
     state.query_hook = score
-    if state.natives():
-        with cache.temporary():
-            context.run_model(inputs, cache)
-    else:  # this keeps the room that the first repetition made
+    with cache.temporary() if state.natives() else nullcontext():
         context.run_model(inputs, cache)
+        readers = Counter(index for _, index in state.readers)
+    if not state.natives():  # unlike `temporary`, this keeps the room that the first repetition made
         cache.truncate(seen)
-    return [peaks[index] for index in sorted(peaks)]
+    return [peaks[index] if readers[index] == 1 else (peaks[index][0], None) for index in sorted(peaks)]
 
 
 def _sinks(store: LayerStore, mask: Tensor, scored: Tensor, transformed: Tensor | None) -> Tensor:

@@ -68,3 +68,11 @@ def test_rows_that_are_computed_apart_in_a_model_that_adds_layers_to_its_cache()
     cache = DynamicCache(config=model.config)
     generates_right(model, ids, cache, decoder("Dory", **sizes))
     assert len(cache) > 3
+
+
+@since("5.24")
+def test_a_static_layer_of_transformers_own_has_its_empty_slots_masked():
+    mamba = {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 8}
+    model, ids = attached("FalconH1", head_dim=8, **mamba), tokens(9)
+    cache = filled(model, ids[:, :8], static(model))
+    close(step(model, ids[:, 8:], cache, position_ids=torch.tensor([[8]])), uncached(model, ids)[:, 8:])

@@ -165,7 +165,9 @@ class StaticCache(Cache, namesakes.StaticCache):
         others = (each for each in self.layers if not isinstance(each, StaticLayer))
         if self.kv_policy.compile_error or False in [getattr(each, "is_compileable", True) for each in others]:
             return False
-        return torch.compiler.is_compiling() or self._next_step_is_compiled() is not False
+        # Only for such a cache does a model always mask the empty slots, which transformers' own layers return.
+        needs_mask = self.kv_state.context is not None and any(native.attends for native in self.kv_state.natives())
+        return torch.compiler.is_compiling() or needs_mask or self._next_step_is_compiled() is not False
 
     def get_usable_length(self, new_seq_length: int, layer_idx: int | None = 0) -> int:
         """The tokens seen: a static cache never makes room for new ones."""

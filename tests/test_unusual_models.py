@@ -76,3 +76,10 @@ def test_a_static_layer_of_transformers_own_has_its_empty_slots_masked():
     model, ids = attached("FalconH1", head_dim=8, **mamba), tokens(9)
     cache = filled(model, ids[:, :8], static(model))
     close(step(model, ids[:, 8:], cache, position_ids=torch.tensor([[8]])), uncached(model, ids)[:, 8:])
+
+
+@since("5.24")
+def test_padded_rows_in_a_purely_recurrent_model():
+    model = attached("Mamba")
+    cache = DynamicCache(config=model.config)
+    generates_right(model, left_padded(tokens(9), tokens(4, seed=2)), cache, decoder("Mamba"))

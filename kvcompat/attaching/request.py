@@ -190,7 +190,8 @@ class Request:
         mask = inputs.get("attention_mask")
         if getattr(mask, "ndim", 4) != 2 and models.prebuilds_masks(cache):
             mask = arguments.get("attention_mask")
-            if not cache.kv_state.next_step_is_compiled:
+            # A recurrent model gives its decoding steps no mask at all.
+            if not cache.kv_state.next_step_is_compiled and inputs.get("attention_mask") is not None:
                 inputs = {**inputs, "attention_mask": mask}
         self._steps += 1
         if self._hidden is not None:

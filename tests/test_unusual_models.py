@@ -83,3 +83,15 @@ def test_padded_rows_in_a_purely_recurrent_model():
     model = attached("Mamba")
     cache = DynamicCache(config=model.config)
     generates_right(model, left_padded(tokens(9), tokens(4, seed=2)), cache, decoder("Mamba"))
+
+
+@since("4.56")
+def test_a_model_that_reads_a_layer_before_it_updates_it():
+    """As Mllama does, here while padded rows share a context."""
+    model, context = kvcompat.attach(decoder(), trust_hooks=True), tokens(12)
+    cache, read = DynamicCache(config=model.config), []
+    model.model.layers[1].register_forward_pre_hook(lambda *_: read.append(cache.layers[1].keys))
+    filled(model, context, cache)
+    prompts = (torch.cat([context, tokens(length, seed=length)], 1) for length in (2, 5))
+    generates_right(model, left_padded(*prompts), cache, decoder())
+    assert cache.last_reuse.reused == 12 and read[1].shape == (2, 2, 12, 8)

@@ -147,7 +147,8 @@ class LayerStore:
                 "a compressed layer has no rectangle of keys and values, as each head keeps its own tokens; "
                 "read kept_positions(layer), or use a DynamicCache"
             )
-        self.unshare()  # users write to what they read
+        if self.shared_until() <= self.seen:  # or else padded rows have yet to be fed up to the end of the spans
+            self.unshare()  # users write to what they read
         return self.read() if self.spans else self.tail.shown()
 
     def assign(self, name: str, tensor: object) -> None:
@@ -377,7 +378,8 @@ def dense(kv: SegmentedKV, first: int, stop: int) -> Pair:
             whole = torch.nn.functional.pad(own, (0, 0, stop - own.shape[2], 1))
             for span, slots in zip(spans, held, strict=True):
                 columns = span.shifted_columns(rows, kv.shift)
-                whole = whole.scatter(2, columns.masked_fill(columns < 0, stop)[..., None].expand_as(slots), slots)
+                columns = columns.masked_fill((columns < 0) | (columns > stop), stop)
+                whole = whole.scatter(2, columns[..., None].expand_as(slots), slots)
             whole = whole[:, :, :-1]
         missing = stop - first - whole.shape[2]
         result.append(torch.nn.functional.pad(whole, (0, 0, missing, 0)) if missing > 0 else whole[:, :, -missing:])

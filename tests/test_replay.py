@@ -26,6 +26,7 @@ from harness import (
 )
 
 import kvcompat
+from kvcompat.adapters.loading import Calls
 from kvcompat.attaching import replay
 from kvcompat.caches import captured
 from kvcompat.kernels import dispatch, graphs
@@ -267,5 +268,6 @@ def test_a_compiled_step_reads_only_the_live_slots(is_fast, backend, monkeypatch
     monkeypatch.setattr(dispatch, "attend", lambda *call: read.append(call[1].keys.shape[2]) or attend(*call))
     forward = torch.compile(model, backend=backend, fullgraph=True, dynamic=False)
     for at in range(8, 12):
-        close(step(forward, ids[:, at : at + 1], cache, position_ids=torch.tensor([[at]])), right[:, at : at + 1])
+        where = {"position_ids": torch.tensor([[at]]), **Calls(model).cache_position(at, at + 1, ids.device)}
+        close(step(forward, ids[:, at : at + 1], cache, **where), right[:, at : at + 1])
     assert read == ([9, 9, 10, 10, 11, 11, 12, 12] if is_fast else [])

@@ -78,7 +78,10 @@ def _output_like(query: Tensor, keys: Tensor, values: Tensor, *_: object) -> Ten
 
 # `torch.library.custom_op` would import the compiler at its first call, which takes seconds.
 _LIBRARY = torch.library.Library("kvcompat", "FRAGMENT")  # type: ignore[no-untyped-call]
-_LIBRARY.define("attend" + torch.library.infer_schema(_attend, mutates_args=()))  # type: ignore[no-untyped-call]
+_LIBRARY.define(  # type: ignore[no-untyped-call]
+    "attend(Tensor query, Tensor keys, Tensor values, Tensor bounds, Tensor non_pad_mask, float scale, int handle=0, "
+    "int? window=None, float? softcap=None, Tensor? sinks=None) -> Tensor"
+)
 _LIBRARY.impl("attend", _attend, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
 torch.library.register_fake("kvcompat::attend", _output_like, lib=_LIBRARY)
 

@@ -246,3 +246,15 @@ def test_memory_is_linear_in_a_prompt_that_follows_a_prefix(family, changes, cac
         assert cache.last_reuse.reused == cached
         sizes.append(largest.nbytes)
     assert sizes[1] < 2.5 * sizes[0]
+
+
+@pytest.mark.parametrize("length", [6, 12])
+def test_an_overflow_without_attach_names_the_setting(length):
+    model = decoder()
+    with pytest.raises(CacheError, match="max_cache_len"):
+        generate(model, tokens(length), static(model, 8))
+
+
+def test_a_class_in_place_of_a_cache():
+    with pytest.raises(CacheError, match="not its class"):
+        generate(attached(), TEXT, DynamicCache)

@@ -348,6 +348,23 @@ def test_compiled_steps_are_recorded(make):
     generates_right(model, OTHER, cache, reference)
 
 
+@pytest.mark.parametrize("row", [0, 1])
+def test_the_row_that_shares_least_decides(row):
+    model, ids = attached(), tokens(40, rows=2)
+    cache = filled(model, ids, DynamicCache())
+    ids[row, 10:] = OTHER[0, :30]
+    generates_right(model, ids, cache, decoder())
+    assert cache.last_reuse.reused == 10
+
+
+def test_the_record_follows_rows_that_are_selected():
+    model, ids = attached(), tokens(40, rows=3)
+    cache = filled(model, ids[:, :30], DynamicCache())
+    cache.batch_select_indices(torch.tensor([2, 0]))
+    generates_right(model, ids[[0, 2]], cache, decoder())
+    assert cache.last_reuse.reused == 30
+
+
 # Contents that cannot be computed again.
 
 

@@ -61,6 +61,8 @@ def pop_cache(inputs: Inputs) -> Any:
         cache = inputs.pop(name, None)
         if cache is not None and found is not None and cache is not found:
             raise CacheError("past_key_values= and cache= are two names of one argument; pass only one of them")
+        if isinstance(cache, type):
+            raise CacheError(f"{name}= takes a cache, not its class; pass {cache.__name__}(...)")
         found = found if cache is None else cache
     return found
 

@@ -169,6 +169,14 @@ class StaticCache(Cache, namesakes.StaticCache):
         needs_mask = self.kv_state.context is not None and any(native.attends for native in self.kv_state.natives())
         return torch.compiler.is_compiling() or needs_mask or self._next_step_is_compiled() is not False
 
+    def get_max_cache_shape(self, layer_idx: int | None = None) -> int | None:
+        """Another release's name for `get_max_length`."""
+        # Before 4.53 `generate` asks this for the mask of its next step, which it cannot build if that overflows.
+        in_a_pass = self.kv_state.context is not None or torch.compiler.is_compiling()
+        if not in_a_pass and getattr(mask := callers.first_step_of_generate()[1], "ndim", 0) == 2:
+            self.kv_policy.check_size(*mask.shape)
+        return super().get_max_cache_shape(layer_idx)
+
     def get_usable_length(self, new_seq_length: int, layer_idx: int | None = 0) -> int:
         """The tokens seen: a static cache never makes room for new ones."""
         return self.get_seq_length(layer_idx)

@@ -93,3 +93,16 @@ def test_an_attention_class_that_does_not_know_its_layer():
             layer.self_attn = Attention(layer.self_attn)
         same_as_uncached(scenarios.greedy(model), right, [9, 1, 1, 1, 1])
         same_as_uncached(scenarios.uncached(model), right, right["steps"])
+
+
+@pytest.mark.parametrize("requirement, kind", [("==4.38.2", tuple), ("==4.48.3", transformers.Cache)])
+def test_code_that_got_tuples_can_pass_one_cache_to_several_calls(requirement, kind, tmp_path):
+    (tmp_path / "requirements.txt").write_text(f"transformers{requirement}\n")
+    names = {"__name__": "old_script"}
+    exec(compile("def call(model, ids, **named): return model(ids, **named)", tmp_path / "old.py", "exec"), names)
+    with kvcompat.install():
+        model, ids = shipped("Mistral", sliding_window=4), tokens(9)
+        past = names["call"](model, ids[:, :8]).past_key_values
+        assert isinstance(past, kind)
+        for _ in range(3 if kind is tuple else 1):
+            close(names["call"](model, ids[:, 8:], past_key_values=past).logits, model(ids).logits[:, 8:])

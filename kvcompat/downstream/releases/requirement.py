@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,6 +47,15 @@ def required_release(starts: Sequence[Path]) -> Required:
         f"found no requirement that gives a version of transformers in {starts[0].resolve()} or above; "
         "name the release, as in --release 4.37.2"
     )
+
+
+@cache
+def requirement_of(file: str) -> Required | None:
+    """That of the repository which holds this source file; None if it has none that is clear."""
+    try:
+        return required_release([Path(file).parent])
+    except CacheError:
+        return None
 
 
 def _upwards(start: Path) -> Iterator[Path]:

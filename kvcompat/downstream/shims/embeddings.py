@@ -1,8 +1,6 @@
 """`generate` from embeddings alone. Up to 4.37 its output began with the BOS token, which callers cut off."""
 
 import os
-from functools import cache
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -14,8 +12,7 @@ from kvcompat.downstream import environment_variables
 from kvcompat.downstream.callers import third_party_caller
 from kvcompat.downstream.functions import traits
 from kvcompat.downstream.patches import Patches
-from kvcompat.downstream.releases.requirement import Required, required_release
-from kvcompat.errors import CacheError
+from kvcompat.downstream.releases.requirement import requirement_of
 
 _FIRST_WITHOUT = Version("4.38.0.dev0")
 
@@ -51,18 +48,10 @@ def _generate(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _expects_bos(model: Any, caller: FrameType) -> bool:
     """The call looks the same on every release, so only what surrounds it can tell."""
-    required = _requirement(os.path.dirname(caller.f_code.co_filename))
+    required = requirement_of(caller.f_code.co_filename)
     if required is not None and (required.is_capped or Version(required.release) >= _FIRST_WITHOUT):
         return Version(required.release) < _FIRST_WITHOUT
     saved_by = getattr(model.config, "transformers_version", None)
     if saved_by and traits(model.forward).is_third_party:
         return Version(saved_by) < _FIRST_WITHOUT
     return os.environ.get(environment_variables.RELEASE) == ""  # `kvcompat run` declares the whole program old
-
-
-@cache
-def _requirement(folder: str) -> Required | None:
-    try:
-        return required_release([Path(folder)])
-    except CacheError:
-        return None

@@ -3,16 +3,21 @@
 from typing import Any
 
 import torch
+from packaging.version import Version
 from transformers import GenerationMixin, PreTrainedModel, cache_utils
 
+from kvcompat.adapters import plan
 from kvcompat.downstream import eras
 from kvcompat.downstream.cache_choice import fit
+from kvcompat.downstream.callers import third_party_caller
 from kvcompat.downstream.functions import traits
 from kvcompat.downstream.patches import Patches
+from kvcompat.downstream.releases.requirement import requirement_of
 from kvcompat.downstream.tuples import is_tuple_cache, require_standard_layout, to_cache, to_tuples
 
 # What transformers adds to a call by itself. Any other unknown keyword is the user's mistake, and stays an error.
 _ADDED = ("cache_position", "logits_to_keep", "is_first_iteration", "next_sequence_length")
+_FIRST_WITHOUT_TUPLES = Version("4.47.0.dev0")
 
 
 def old_keywords(patches: Patches) -> None:
@@ -55,11 +60,26 @@ def _as_object(model: Any, past: Any) -> Any:
 
 
 def _call_with_object(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    cache = _as_object(model, kwargs.get("past_key_values"))
+    past = kwargs.get("past_key_values")
+    cache = _as_object(model, () if past is None and _expects_tuples(model, args, kwargs) else past)
     if cache is None:
         return original(model, *args, **kwargs)
     outputs = original(model, *args, **{**kwargs, "past_key_values": cache})
     return _swap(outputs, lambda value: value is cache, cache.to_legacy_cache())
+
+
+def _expects_tuples(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Up to 4.46 a model that was given no cache returned tuples, which its caller may pass in several times."""
+    caller = third_party_caller()
+    required = caller and requirement_of(caller.f_code.co_filename)
+    if not (caller and required and required.is_capped and Version(required.release) < _FIRST_WITHOUT_TUPLES):
+        return False
+    if len(args) > 2 or isinstance(caller.f_locals.get("self"), PreTrainedModel) or kwargs.get("cache") is not None:
+        return False
+    config, use_cache = model.config, kwargs.get("use_cache")
+    decodes = model.can_generate() or any(getattr(each, "is_causal", False) for each in model.modules())
+    uses_cache = getattr(config, "use_cache", False) and not model.training if use_cache is None else use_cache
+    return bool(uses_cache and decodes and traits(model.forward).cache_name and not plan.has_special_layers(config))
 
 
 def _generate_with_object(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:

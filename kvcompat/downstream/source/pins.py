@@ -10,7 +10,7 @@ from kvcompat.downstream.source.findings import Finding, Position
 from kvcompat.downstream.source.releases import Release, Releases
 
 CODE = "KV401"
-REMEDY = "drop the upper bound once the other findings are mended"
+REMEDY = "mend the other findings, drop the upper bound, and check the result with `kvcompat compare --release OLD`"
 
 _CLAUSE = r"(===?|~=|<=?|>=?|!=|\^|~|=)[ \t]*v?(\d[\w.*+]{0,40})"
 _CLAUSES = rf"{_CLAUSE}(?:[ \t]*,[ \t]*{_CLAUSE}){{0,20}}"

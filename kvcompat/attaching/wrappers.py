@@ -80,8 +80,8 @@ def prepare_inputs(model: Model, inner: Callable[..., Inputs], /, *args: object,
     request = REQUEST.get()
     if request is None or request.attached.model is not model or request.cache is None or request.is_preparing:
         return inner(*args, **kwargs)
-    if getattr(mask := kwargs.get("attention_mask"), "ndim", 0) == 2:  # or some releases fail in building their mask
-        request.cache.kv_policy.check_size(*mask.shape)  # type: ignore[union-attr]
+    if isinstance(mask := kwargs.get("attention_mask"), torch.Tensor) and mask.ndim == 2:
+        request.cache.kv_policy.check_size(*mask.shape)  # before some releases fail in building their mask
     state, request.is_preparing = request.cache.kv_state, True
     state.next_step_is_compiled = request.has_begun and callers.runs_compiled(model)
     try:

@@ -36,13 +36,13 @@ STEPS_AN_EPISODE = 30
 class Episode:
     """One model, one cache and their history."""
 
-    def __init__(self, seed, folder, compiles=False, device="cpu"):
+    def __init__(self, seed, folder, compiles=False, device="cpu", fast=False):
         self.chance = chance = random.Random(seed)
         self.family = "llama" if compiles else self.pick(subjects.families(), subjects.WEIGHTS)
         kinds = ["configured", "static"] if compiles else subjects.caches_for(self.family)
         self.kind, self.folder, self.device = self.pick(kinds, subjects.CACHE_WEIGHTS), folder, device
         self.reference = copy.deepcopy(subjects.prototype(self.family)).to(device)
-        self.model = kvcompat.attach(copy.deepcopy(self.reference))
+        self.model = kvcompat.attach(copy.deepcopy(self.reference), fast=fast)
         self.options, self.compiles = {}, compiles
         if compiles:
             self.compile()
@@ -417,9 +417,9 @@ class Episode:
         return self.counts
 
 
-def run_episode(seed, compiles=False, device="cpu"):
+def run_episode(seed, compiles=False, device="cpu", fast=False):
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        episode = Episode(seed, Path(folder), compiles, device)
+        episode = Episode(seed, Path(folder), compiles, device, fast)
         try:
             return episode.run()
         except Exception as error:

@@ -20,6 +20,13 @@ def test_nor_does_a_compiled_one():
     assert run_episode(0, compiles=True)["calls"] == 8
 
 
+@pytest.mark.slow
+def test_nor_one_that_is_replayed(replayed):
+    assert all(run_episode(seed, fast=True)["calls"] for seed in range(30, 36))
+    assert replayed.replays > 0
+
+
+@pytest.mark.parametrize("fast", [False, True])
 @pytest.mark.parametrize("target", ["cuda-float32"], indirect=True)
-def test_nor_one_on_a_gpu(target):
-    assert all(run_episode(seed, device=target.device)["calls"] for seed in range(40))
+def test_nor_one_on_a_gpu(target, fast):
+    assert all(run_episode(seed, device=target.device, fast=fast)["calls"] for seed in range(40))

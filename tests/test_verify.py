@@ -151,11 +151,14 @@ def test_a_sink_cache_that_leaves_its_sinks_where_they_were(monkeypatch):
 @full
 @pytest.mark.parametrize("build", [decoder, attached])
 def test_a_ring_that_overwrites_its_sinks(build, monkeypatch):
-    model, runs = build(), rolling.RollingTail._runs
+    def overwriting(ring, keys, *arguments, write=rolling.RollingTail.write):
+        write(ring, keys, *arguments)
+        if ring.seen > ring.size:
+            ring.memory[0][:, :, 0] = keys[:, :, -1]
+
+    model = build()
     assert kvcompat.verify(model, lambda: RollingCache(48, 2))
-    monkeypatch.setattr(
-        rolling.RollingTail, "_runs", lambda ring, start, stop: runs(ring, start, stop) + [(start, 0, 1)] * (stop > 48)
-    )
+    monkeypatch.setattr(rolling.RollingTail, "write", overwriting)
     assert "logits differ" in failures(kvcompat.verify(model, lambda: RollingCache(48, 2)))["decoding"]
 
 

@@ -10,7 +10,7 @@ from kvcompat.caches.base import Cache
 from kvcompat.caches.quantized import QuantizedCache
 from kvcompat.caches.rolling import RollingCache
 from kvcompat.storage.layer import WORTH_SHARING
-from kvcompat.verification.subject import Subject
+from kvcompat.verification.subject import Subject, is_static
 
 PROMPT, AFTER_PROMPT = 12, 12
 """The shortest prompt, and the most tokens that a check other than `decoding` adds to its prompt."""
@@ -38,7 +38,7 @@ class Sizes(NamedTuple):
     def of(cls, subject: Subject, cache: StockCache, max_tokens: int) -> "Sizes":
         """`cache` is the decoder's."""
         config = subject.model.config
-        capacity = None if isinstance(cache, RollingCache) else getattr(cache, "max_cache_len", None)
+        capacity = getattr(cache, "max_cache_len", None) if is_static(cache) else vars(cache).get("max_cache_len")
         limits = {
             "max_tokens": max_tokens,
             "the model's positions": min(plan.last_position(config), subject.stable_positions),

@@ -74,7 +74,7 @@ class Subject:
         """The step's forward pass."""
         ids, mask, start = step.ids, step.mask, step.start
         inputs = self.inputs(ids, mask, start, source, step.is_generated)
-        if any(name in kind.__name__ for kind in type(decoder_cache(cache)).__mro__ for name in ("Static", "Hybrid")):
+        if is_static(decoder_cache(cache)):
             inputs |= self.calls.cache_position(start, ids.shape[1], ids.device)
         if mask.all() and self._offset_keepers:  # it would make positions for every column of the mask
             inputs.pop("attention_mask", None)
@@ -86,3 +86,7 @@ class Subject:
 def decoder_cache(cache: StockCache) -> StockCache:
     """The cache itself, or the part of an `EncoderDecoderCache` that grows."""
     return getattr(cache, "self_attention_cache", cache)
+
+
+def is_static(cache: StockCache) -> bool:
+    return any(name in kind.__name__ for kind in type(cache).__mro__ for name in ("Static", "Hybrid"))

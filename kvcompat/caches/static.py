@@ -166,7 +166,9 @@ class StaticCache(Cache, namesakes.StaticCache):
         if self.kv_policy.compile_error or False in [getattr(each, "is_compileable", True) for each in others]:
             return False
         # Only for such a cache does a model always mask the empty slots, which transformers' own layers return.
-        needs_mask = self.kv_state.context is not None and any(native.attends for native in self.kv_state.natives())
+        # A model that attends by itself builds its mask as it does when it is not attached.
+        context, natives = self.kv_state.context, self.kv_state.natives
+        needs_mask = context is not None and bool(context.backend_error or any(each.attends for each in natives()))
         return torch.compiler.is_compiling() or needs_mask or self._next_step_is_compiled() is not False
 
     def get_max_cache_shape(self, layer_idx: int | None = None) -> int | None:

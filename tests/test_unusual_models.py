@@ -28,7 +28,7 @@ JAMBA = {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": Fa
 def test_the_mask_of_an_idle_cross_attention_does_not_stop_reuse():
     sizes = {"decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 48, "forced_eos_token_id": None}
     model, cache = attached("Bart", **sizes), DynamicCache()
-    generate(model, tokens(12), cache)
+    generate(model, tokens(12), cache, new=1)
     generates_right(model, torch.cat([tokens(12), tokens(3, seed=2)], 1), cache, decoder("Bart", **sizes))
     assert cache.last_reuse.reused == 12
 

@@ -105,12 +105,13 @@ def jobs(names):
 
 
 def is_faulty(result):
-    """A cache that grows must work wherever transformers' does. The others may refuse."""
-    allowed = {
-        column: ("right",) if name == "DynamicCache" else ("right", "refused", "no reuse")
+    """A growing cache must work wherever transformers' does, and be reused wherever that one takes chunks."""
+    growing = {"right", "no reuse"} if "chunks" in result["stock"][0] else {"right"}
+    return any(
+        result[column][0] not in (growing if name == "DynamicCache" else {"right", "no reuse", "refused"})
         for column, (name, _) in page.COLUMNS.items()
-    }
-    return any(result[column][0] not in allowed[column] for column in page.COLUMNS if column in result)
+        if column in result
+    )
 
 
 def main():

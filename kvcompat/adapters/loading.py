@@ -72,7 +72,7 @@ class Calls:
         options["logits_processor"] = transformers.LogitsProcessorList(options.get("logits_processor", []))
         if not release.within("4.38"):
             options.pop("cache_implementation", None)
-        if hasattr(model.config, "num_mel_bins"):
+        if hasattr(model.config, "num_mel_bins") and model.config.is_encoder_decoder:
             return transformers.GenerationMixin.generate(model, **options)
         return model.generate(**options)
 

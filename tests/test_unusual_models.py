@@ -95,3 +95,11 @@ def test_a_model_that_reads_a_layer_before_it_updates_it():
     prompts = (torch.cat([context, tokens(length, seed=length)], 1) for length in (2, 5))
     generates_right(model, left_padded(*prompts), cache, decoder())
     assert cache.last_reuse.reused == 12 and read[1].shape == (2, 2, 12, 8)
+
+
+@since("5.27")
+def test_a_static_layer_with_keys_and_a_recurrent_state_refuses_drafts():
+    sizes = {"mamba_d_ssm": 16, "mamba_n_heads": 2, "mamba_d_state": 4, "mamba_chunk_size": 4, "head_dim": 8}
+    for model in (decoder("FalconH1", **sizes), attached("FalconH1", **sizes)):
+        with pytest.raises(CacheError, match="draft"):
+            generate(model, tokens(5).repeat(1, 3), static(model, 64), prompt_lookup_num_tokens=3)

@@ -71,6 +71,11 @@ class NativeLayer:
         """The tensors of one of the `STATES`."""
         return tensors_in(vars(self.layer).get(name))
 
+    @property
+    def takes_drafts(self) -> bool:
+        """transformers' static layer with both keys and a recurrent state gives wrong logits with drafts."""
+        return not (isinstance(self.layer, upstream.LinearLayer) and isinstance(self.layer, upstream.StaticLayer))
+
     def rollback_error(self) -> str | None:
         recurrent = isinstance(self.layer, upstream.LinearLayer)
         recorded = getattr(self.layer, "record_past", False)
@@ -82,6 +87,8 @@ class NativeLayer:
         """A recording layer also needs the call with 0, on which it drops its record."""
         if not (self.rows and (tokens or getattr(self.layer, "record_past", False))):
             return lambda: None
+        if tokens and not self.takes_drafts:
+            raise CacheError(f"a {type(self.layer).__name__} cannot take tokens back; use DynamicCache for drafts")
         try:
             return self._plan(lambda twin: twin.crop(-tokens), shallow=isinstance(self.layer, upstream.LinearLayer))
         except (IndexError, RuntimeError, ValueError) as error:

@@ -100,7 +100,8 @@ class Request:
             raise CacheError("a cache was passed with use_cache=False; leave out one of the two")
         if self.setting("use_cache") is False:  # as in checkpoints that were saved during training
             self.options["use_cache"] = True
-        if self._has_drafts and not cache.kv_policy.takes_drafts:
+        takes_drafts = cache.kv_policy.takes_drafts and all(each.takes_drafts for each in cache.kv_state.natives())
+        if self._has_drafts and not takes_drafts:
             raise CacheError(
                 f"this {name} cannot take drafted tokens back; use another cache, or decode without drafts"
             )

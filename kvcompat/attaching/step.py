@@ -55,7 +55,7 @@ class Runner:
             return self._call([], self._context(inputs, cache, 0), None)
         state, policy, attachment = cache.kv_state, cache.kv_policy, self.attached.attachment
         if (tokens := new_tokens(inputs, attachment.signature.prefix)) is not None:
-            self._check(cache, tokens)
+            self._check(cache, tokens, inputs.get("attention_mask"))
             if not (policy.sets_positions or state.is_scratch) and self.attached.stable_positions < torch.inf:
                 self._follow_rescaling(inputs, cache, tokens)
         seen, rows = cache.get_seq_length(), state.rows
@@ -88,7 +88,7 @@ class Runner:
                     store.take_edits()
         return output
 
-    def _check(self, cache: Cache, tokens: Tensor) -> None:
+    def _check(self, cache: Cache, tokens: Tensor, mask: object) -> None:
         state, config = cache.kv_state, self.attached.model.config
         if state.invalid_reason:
             raise CacheError(state.invalid_reason)
@@ -100,7 +100,9 @@ class Runner:
             state.follow(plan.plan(config))
         if not (cache.has_own_update or cache.kv_policy.grows_by_layer):
             check_rows(state.rows, len(tokens))
-        cache.kv_policy.check_size(len(tokens), tokens.shape[1])
+        is_decoder = not self.attached.attachment.signature.prefix
+        text = mask if is_decoder and isinstance(mask, Tensor) and mask.ndim == 2 else tokens
+        cache.kv_policy.check_size(len(tokens), text.shape[1])
 
     def _context(self, inputs: Inputs, cache: object, seen: int) -> ForwardContext:
         attached, attachment = self.attached, self.attached.attachment

@@ -180,14 +180,16 @@ class Episode:
         if cache is not None:
             self.check_reuse(ids, mode)
             self.text = None if whole is None or not comparable or "embeds" in mode else whole[:, :-1]
-            self.cache_version, self.must_continue = self.version, False
+            self.cache_version, self.must_continue, self.holds_embeddings = self.version, False, "embeds" in mode
         if whole is not None and comparable:
             self.last = whole[:4]
 
     def may_refuse(self, ids, mode, new):
         no_rollback = self.kind in (*subjects.WINDOWED, "budget") and "prompt_lookup_num_tokens" in mode
         overflows = self.kind == "static" and ids.shape[1] + new + 3 > subjects.STATIC_LENGTH
-        return no_rollback or overflows or self.kind == "subclass"
+        # Under another embedding table, nothing shows that ids which continue embeddings are those embeddings.
+        unproved = self.holds_embeddings and self.version != self.cache_version
+        return no_rollback or overflows or unproved or self.kind == "subclass"
 
     def check_generation(self, ids, cache, mode, new, seen, scores):
         if cache is not None and self.kind in subjects.WINDOWED + subjects.EVICTING:
@@ -220,7 +222,7 @@ class Episode:
             assert reused == (0 if self.hook else shared), self.cache.last_reuse
         self.is_verified = True
 
-    is_verified = False
+    is_verified = holds_embeddings = False
 
     def interrupt(self):
         self.generate(interrupt=self.chance.choice((30, 300, 600, 900, 1500)) + self.chance.randrange(300))

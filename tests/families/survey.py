@@ -110,7 +110,8 @@ def is_faulty(result):
     return any(
         result[column][0] not in (growing if name == "DynamicCache" else {"right", "no reuse", "refused"})
         for column, (name, _) in page.COLUMNS.items()
-        if column in result
+        # The oracle of a compressed cache needs cached passes by hand, in which such a model fails with any cache.
+        if column in result and not (name == "CompressedCache" and "decoding" in result["stock"][0])
     )
 
 

@@ -1,9 +1,11 @@
 """A model with a `PrefixStore`, beside an untouched twin that judges each of its answers."""
 
+import pytest
 import torch
-from harness import PAD, count_tokens, decoder, generate, same, tokens
+from harness import PAD, count_tokens, decoder, generate, linear_hybrid, same, tokens
 
 import kvcompat
+from kvcompat.adapters import upstream
 
 TOKEN_BYTES = 2 * 2 * 2 * 8 * 4
 """Of `harness.decoder`: layers, keys and values, heads, their width, and float32."""
@@ -11,6 +13,12 @@ TOKEN_BYTES = 2 * 2 * 2 * 8 * 4
 
 def after(ids, length, seed=0):
     return torch.cat([ids, tokens(length, seed=50 + seed)], 1)
+
+
+def linear():
+    if not hasattr(upstream.LinearLayer, "update_conv_state"):
+        pytest.skip("this release keeps such states in a cache class of the model's own")
+    return linear_hybrid()
 
 
 class Served:

@@ -15,18 +15,16 @@ from harness import (
     full,
     generate,
     left_padded,
-    linear_hybrid,
     same,
     since,
     tokens,
 )
 from stand_ins import stand_ins
-from stored import TOKEN_BYTES, Served, after
+from stored import TOKEN_BYTES, Served, after, linear
 from test_vision import IMAGE, subject  # noqa: F401
 
 import kvcompat
 from kvcompat import CacheError
-from kvcompat.adapters import upstream
 
 pytestmark = full
 SYSTEM = tokens(300)
@@ -292,25 +290,27 @@ def mistral():
     return decoder("Mistral", sliding_window=8)
 
 
-def linear():
-    if not hasattr(upstream.LinearLayer, "update_conv_state"):
-        pytest.skip("this release keeps such states in a cache class of the model's own")
-    return linear_hybrid()
-
-
 @since("4.57")
 @pytest.mark.parametrize("build", [gemma, mistral, linear])
 @pytest.mark.parametrize("restarts", [False, True])
 def test_the_next_turn_costs_its_new_tokens(build, restarts, tmp_path):
     served = Served(build, store={"path": tmp_path})
     # The second user shows where the system prompt ends, and from then on it is a place to start from.
-    chats = [served.ask(prompt(user, 80), computes=80 if user == 2 else 380) for user in range(3)]
+    chats = [served.ask(prompt(user, 80), computes=each) for user, each in enumerate((None, 380, 80))]
     for turn in range(2):
         if restarts:
             served.restart()
         chats = [served.ask(after(chat, 3, turn), computes=4) for chat in chats]
     served.ask(after(prompt(0, 80), 9, 7), computes=9)  # a reply that was edited
     served.ask(prompt(3), computes=20, num_beams=2)
+
+
+def test_a_model_that_cannot_go_on_from_a_state_stores_nothing():
+    linear()  # or skip
+    served = Served(lambda: decoder("Jamba", attn_layer_period=2, attn_layer_offset=1, use_mamba_kernels=False))
+    chats = [served.ask(prompt(user)[:, 230:]) for user in range(3)]
+    served.ask(after(chats[0], 3))
+    assert (served.store.nbytes > 0) == (served.last.last_reuse.computed == 4)
 
 
 @since("4.57")

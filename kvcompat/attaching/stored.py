@@ -9,6 +9,7 @@ from torch import Tensor
 from kvcompat.adapters import plan
 from kvcompat.adapters.inputs import PER_TOKEN_OUTPUTS, columns_of, rows_of
 from kvcompat.adapters.upstream import Inputs, Output
+from kvcompat.attaching import recurrence
 from kvcompat.attaching.attachment import AttachedModel
 from kvcompat.attaching.prefill import pass_cost
 from kvcompat.attaching.request import REQUEST, Request
@@ -128,7 +129,8 @@ class StoredRequest(Request):
                 hits, held = self._choose(first, scope, prompts)
                 found = self.index.read(self, scope, hits, device)
             if state.natives() and first.may_split and len(prompts) == 1 and not first.media:
-                self._branch = self.index.match(scope, _text(prompts[0, :-1])).stop
+                own = scope._replace(origins=scope.origins[:1])  # which has nothing if the model cannot go on
+                self._branch = self.index.match(own, _text(prompts[0, :-1])).stop
                 self._branch *= self._branch - held.shape[1] >= pass_cost(device)
         if not any(hit.length for hit in hits):
             return record
@@ -196,7 +198,8 @@ class StoredRequest(Request):
         """Give the store all that the cache holds, unless the model or the cache was changed on the way."""
         if self._scope is not None and self.cache is not None and not self.cache.kv_state.invalid_reason:
             record = self.cache.kv_state.synced_record(self.cache.get_seq_length())
-            if self._model_is_unchanged(self._scope):
+            can_go_on = not recurrence.forgets(self.attached.model, self.cache.kv_state)
+            if can_go_on and self._model_is_unchanged(self._scope):
                 self._leave_rows(record)
 
     def _count_writes(self) -> int:

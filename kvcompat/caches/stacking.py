@@ -18,6 +18,7 @@ from kvcompat.storage.codec import Plain
 from kvcompat.storage.layer import LayerStore, column_dtype
 from kvcompat.storage.rolling import RollingTail
 from kvcompat.storage.span import Span
+from kvcompat.storage.tensors import Pair
 
 
 def fill(whole: CacheState, parts: list[CacheState]) -> None:
@@ -60,13 +61,17 @@ def fill_layer(whole: LayerStore, parts: list[LayerStore], length: int) -> None:
         raise CacheError("the caches have heads of different shapes, so they are not from one model")
     if isinstance(whole.tail, RollingTail):
         held, counts = [part.tail.read() for part in parts], [count for part in parts for count in part.tail.counts]
-        whole.tail.load(*(_left_padded(each) for each in zip(*held, strict=True)), length, counts)
+        whole.tail.load(*_left_padded_pairs(held), length, counts)
         return
     first = whole.tail.first_visible(length) if whole.lossless else _fill_spans(whole, parts, length)
     if first < length:
         held = [part.read(part.seen - length + first) for part in parts]
-        whole.tail.load(*(_left_padded(each) for each in zip(*held, strict=True)), length)
+        whole.tail.load(*_left_padded_pairs(held), length)
     whole.zeros_until = max(part.zeros_until and part.zeros_until + length - part.seen for part in parts)
+
+
+def _left_padded_pairs(pairs: list[Pair]) -> Pair:
+    return _left_padded([keys for keys, _ in pairs]), _left_padded([values for _, values in pairs])
 
 
 def _left_padded(tensors: Sequence[Tensor]) -> Tensor:
@@ -127,7 +132,8 @@ def _row_span(part: LayerStore, row: int, stop: int) -> Span | None:
     """One row's columns before `stop`, which is not inside a span. None if there are none."""
     spans = [span.select([row * span.rows // part.rows]) for span in part.spans]
     if stop > (start := part.tail.offset):
-        moved = Span.of(*(each[row : row + 1, :, : stop - start].clone() for each in part.tail.read()), start).compact()
+        keys, values = (each[row : row + 1, :, : stop - start].clone() for each in part.tail.read())
+        moved = Span.of(keys, values, start).compact()
         spans.append(replace(moved, columns=moved.column_table().flatten()))
     return reduce(Span.join, spans).compact() if spans else None
 

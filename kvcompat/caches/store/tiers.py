@@ -14,6 +14,8 @@ from kvcompat.errors import CacheError
 
 NODE_OVERHEAD = 1024
 """The bytes of a node, and of its entries in the tables here."""
+SAVED_OVERHEAD = 2560
+"""The bytes of a node that is in a file, with the holes that such small, lasting objects leave in the heap."""
 HOST = torch.device("cpu")
 
 
@@ -119,7 +121,7 @@ class Tiers:
 
     def _limit(self, memory: Memory) -> int:
         """What is known of the files takes memory too, but it may not crowd out everything."""
-        index = NODE_OVERHEAD * len(self.saved) if memory is self.main else 0
+        index = SAVED_OVERHEAD * len(self.saved) if memory is self.main else 0
         return memory.limit - min(index, memory.limit // 2)
 
     def make_room(self, memory: Memory, nbytes: int, pinned: set[Node]) -> bool:

@@ -16,7 +16,6 @@ from kvcompat.reuse.codes import PAD, UNKNOWN
 from kvcompat.reuse.record import Record
 from kvcompat.storage.codec import Plain
 from kvcompat.storage.layer import LayerStore, column_dtype
-from kvcompat.storage.rolling import RollingTail
 from kvcompat.storage.span import Span
 from kvcompat.storage.tensors import Pair
 
@@ -59,7 +58,7 @@ def fill_layer(whole: LayerStore, parts: list[LayerStore], length: int) -> None:
         return
     if len({part.heads for part in parts}) > 1:
         raise CacheError("the caches have heads of different shapes, so they are not from one model")
-    if isinstance(whole.tail, RollingTail):
+    if parts[0].tail.counts:  # a ring, which stores no padding
         held, counts = [part.tail.read() for part in parts], [count for part in parts for count in part.tail.counts]
         whole.tail.load(*_left_padded_pairs(held), length, counts)
         return

@@ -465,3 +465,10 @@ def test_padded_questions_that_begin_with_the_same_word(keep):
         generates_right(model, ids, cache, decoder())
         assert cache.last_reuse.reused >= 30
     assert max(fed) < 70
+
+
+def test_a_cut_does_not_reach_what_a_compressed_sliding_layer_has_dropped():
+    model, text = decoder("Mistral", sliding_window=24), tokens(100)
+    cache = kvcompat.CompressedCache(model, "keydiff", keep=1.0)
+    generate(model, torch.cat([text, TEXT], 1), cache)
+    generates_right(model, torch.cat([text, OTHER[:, :5]], 1), cache, decoder("Mistral", sliding_window=24))

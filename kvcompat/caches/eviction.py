@@ -119,6 +119,10 @@ class EvictionPolicy(Policy):
         """Another question about the same text: most of both is shared, and no query has chosen what was kept."""
         first = state.first_store()
         compressed = first.spans[0].stop if first is not None and first.is_evicted else 0
+        # A sliding layer has dropped what had left its window, which the cut would bring back into it.
+        windows = [store.sliding_window for store in state.stores() if store.sliding_window]
+        if any(compressed >= each and compressed - length > (0 if self.keep == 1 else each // 16) for each in windows):
+            return False
         return self.scoring.queries == 0 and 2 * length > max(compressed, prompt_length)
 
     def begin(self, state: CacheState, context: ForwardContext) -> Step:

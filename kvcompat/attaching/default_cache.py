@@ -46,5 +46,5 @@ def make_cache(
         cache = DynamicCache(offloading=kind == "offloaded")
         cache.kv_state.follow(plan.from_stock(stock.layers) if upstream.BUILDS_LAYERS else [])
     inputs[name] = cache
-    request.take(cache, is_seen=bool(config.return_dict_in_generate))
+    request.take(cache, is_kept=bool(config.return_dict_in_generate))
     return result

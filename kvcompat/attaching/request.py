@@ -43,7 +43,7 @@ class Request:
         ids = given.get("input_ids") if given.get("inputs") is None else given["inputs"]
         self.tokens = new_tokens({**given, "input_ids": ids})
         self.prompt_length = 0
-        self._steps, self._is_seen, self._is_plain = 0, True, False
+        self._steps, self._is_kept, self._is_plain = 0, True, False
         self._hidden: list[StockLayer] | None = None
         self._restore: Commit | None = None
         self._prefill: Prefill | None = None
@@ -119,9 +119,9 @@ class Request:
         else:
             self.take(cache)
 
-    def take(self, cache: Cache, is_seen: bool = True) -> None:
-        """Serve the request from this cache. Unless it `is_seen` by the caller, nothing will ever be reused of it."""
-        self.cache, self._is_seen, state = cache, is_seen, cache.kv_state
+    def take(self, cache: Cache, is_kept: bool = True) -> None:
+        """Serve the request from this cache. Unless it `is_kept` by the caller, it will never be reused."""
+        self.cache, self._is_kept, state = cache, is_kept, cache.kv_state
         self._hidden, state.layers = state.layers, state.blank_layers()
         self._counted, state.counted, state.past_recording = state.counted, None, None
 
@@ -228,14 +228,14 @@ class Request:
             state.reset()
         record = state.synced_record(state.seen)
         model = (
-            fingerprint.take(attached.model, attached.watch.inspection, record.fingerprint) if self._is_seen else None
+            fingerprint.take(attached.model, attached.watch.inspection, record.fingerprint) if self._is_kept else None
         )
         wants_all = self._has_drafts and not self._may_split and any(map(self.setting, PER_TOKEN_OUTPUTS))
         expansion = rows // len(given) if given is not None and rows % len(given) == 0 else 1
-        obstacle = "assisted decoding wants the outputs of every token" if wants_all else None
+        why_no_reuse = "assisted decoding wants the outputs of every token" if wants_all else None
         length = min(self.prompt_length, count)
         first = FirstStep(
-            attached, cache, inputs, self.given, length, expansion, self._may_split, self._chunk_size, obstacle
+            attached, cache, inputs, self.given, length, expansion, self._may_split, self._chunk_size, why_no_reuse
         )
         reuse, is_unpadded = self.plan(first, record, model)
         self._restore = cache.snapshot(reuse.length)

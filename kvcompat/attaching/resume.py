@@ -44,7 +44,7 @@ class FirstStep:
     may_split: bool
     """Whether the pass may be replaced with others that give the same last logits."""
     chunk_size: int | None
-    obstacle: str | None
+    why_no_reuse: str | None
     """Why the options rule out reuse."""
     position_offsets: Tensor | None = None
     """Set if the prompt's images are left out: what must be added to the positions that `generate` has made."""
@@ -110,7 +110,7 @@ class FirstStep:
         typed = any(self.inputs.get(name) is not None for name in arguments.TOKEN_TYPES)
         return usual and fits and free and not typed and bool(((found >= codes.PAD) & (found <= codes.ID_BITS)).all())
 
-    def _obstacle(self, record: Record) -> str | None:
+    def _why_no_reuse(self, record: Record) -> str | None:
         attached = self.attached
         if record.rescaled or self.prompt_length > attached.stable_positions:
             return f"this model rescales its positions past {attached.stable_positions:.0f} tokens"
@@ -123,7 +123,7 @@ class FirstStep:
         has_positions = self.inputs.get("position_ids") is not None
         if attached.watch.offset_keepers and not has_positions and (self.prompt.has_media or record.offsets is None):
             return "on this release this model works out the positions of images only for a whole prompt"
-        return self.obstacle or self.user_code
+        return self.why_no_reuse or self.user_code
 
     def _rollback_error(self, length: int) -> str | None:
         state = self.cache.kv_state
@@ -136,10 +136,13 @@ class FirstStep:
 
     def plan(self, record: Record, fingerprint: Fingerprint | None) -> tuple[Plan, bool]:
         """What to reuse, and whether that is one unpadded row for rows that are all `is_plain_text`."""
-        prompt, obstacle, state = self.distinct, self._obstacle(record), self.cache.kv_state
+        prompt, why_no_reuse, state = self.distinct, self._why_no_reuse(record), self.cache.kv_state
         if fingerprint is None or not record.length:
-            return Plan(0, [], obstacle or "the cache was empty"), self.is_plain_text
-        best, is_unpadded = plan_reuse(record, state.rows, prompt, fingerprint, obstacle, self._rollback_error), False
+            return Plan(0, [], why_no_reuse or "the cache was empty"), self.is_plain_text
+        best, is_unpadded = (
+            plan_reuse(record, state.rows, prompt, fingerprint, why_no_reuse, self._rollback_error),
+            False,
+        )
         pads = (prompt.codes == codes.PAD).cumprod(1).sum(1).tolist()
         padding = max(pads)
         if len(prompt.codes) > 1 and len(common := codes.common_start(prompt.codes)):
@@ -147,7 +150,7 @@ class FirstStep:
             embedded = prompt.as_embeddings
             embedded = embedded if embedded is None else embedded[:1, pads[0] : pads[0] + len(common)]
             start = Prompt(common[None], len(common), marked[None], prompt.has_media, embedded)
-            shared = plan_reuse(record, state.rows, start, fingerprint, obstacle, self._rollback_error)
+            shared = plan_reuse(record, state.rows, start, fingerprint, why_no_reuse, self._rollback_error)
             slides = padding and plan.has_local_attention(self.attached.model.config)
             can_share = self.is_plain_text and self.cache.kv_policy.shares_padded_rows(state) and not slides
             if (

@@ -78,8 +78,8 @@ class StoredRequest(Request):
         with self.index.lock:
             self.index.release(self)
 
-    def take(self, cache: Cache, is_seen: bool = True) -> None:
-        super().take(cache, is_seen or not (self.index.is_closed or self.attached.user_code))
+    def take(self, cache: Cache, is_kept: bool = True) -> None:
+        super().take(cache, is_kept or not (self.index.is_closed or self.attached.user_code))
 
     # Reading.
 
@@ -87,7 +87,7 @@ class StoredRequest(Request):
         if not self._uses_store:
             return super().plan(first, record, model)
         state, prompts = first.cache.kv_state, first.distinct.codes[:, : first.prompt_length]
-        reason = self._store_obstacle(first, record)
+        reason = self._store_why_no_reuse(first, record)
         if reason is None and model is not None:
             positions, config = first.inputs.get("position_ids"), self.attached.model.config
             self._may_unpad = getattr(positions, "ndim", 0) == 2 and not plan.has_chunked_attention(config)
@@ -109,7 +109,7 @@ class StoredRequest(Request):
             self.index.computed += int(real.sum()) - reused
         return reuse, is_unpadded
 
-    def _store_obstacle(self, first: FirstStep, record: Record) -> str | None:
+    def _store_why_no_reuse(self, first: FirstStep, record: Record) -> str | None:
         """Why the request can neither read nor write the store."""
         policy = first.cache.kv_policy
         if self.index.is_closed:
@@ -118,7 +118,7 @@ class StoredRequest(Request):
             return f"the store holds exact keys and values, and a {type(first.cache).__name__} does not"
         if self._has_drafts and first.cache.kv_state.natives():
             return "the states of linear-attention layers are not stored in assisted decoding"
-        return first._obstacle(record)
+        return first._why_no_reuse(record)
 
     def _restore_prefix(self, first: FirstStep, scope: Scope, prompts: Tensor, model: Fingerprint) -> Record:
         """Fill the empty cache with one row that all prompts start with, or with a row for each. Returns its record."""

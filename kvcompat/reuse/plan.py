@@ -111,12 +111,12 @@ def plan(
     cache_rows: int,
     prompt: Prompt,
     fingerprint: Fingerprint,
-    obstacle: str | None,
+    why_no_reuse: str | None,
     rollback_error: Callable[[int], str | None],
 ) -> Plan:
-    """`obstacle` is why the model must compute all that it can. `rollback_error` tells if a length can be cut to."""
+    """With `why_no_reuse` the model must compute all that it can. `rollback_error` tells if a length can be cut to."""
     if not record.length:
-        return Plan(0, [], obstacle or "the cache was empty")
+        return Plan(0, [], why_no_reuse or "the cache was empty")
     rows, matched, claimed = _match(record, cache_rows, prompt)
     required = max(_required(record, prompt, matched), min(claimed, prompt.limit))
     required = min(required, prompt.limit) if required <= min(record.pinned, matched) else required
@@ -131,8 +131,8 @@ def plan(
     limits = [(matched, why), (prompt.limit, "the prompt's last token is always computed, for its logits")]
     if record.fingerprint is not None and (change := fingerprint.difference(record.fingerprint)):
         limits.insert(0, (record.trusted, f"the cache was computed under another state of {change}"))
-    if obstacle and not required:
-        limits.insert(0, (record.trusted, obstacle))
+    if why_no_reuse and not required:
+        limits.insert(0, (record.trusted, why_no_reuse))
     unverified = "were computed one at a time, in training mode or under other conditions"
     limits.append((record.unverified_from, f"the cache's tokens from {record.unverified_from} on {unverified}"))
     is_edited = record.pinned and (0, record.pinned) not in record.blocks  # perhaps by moving its rows

@@ -56,7 +56,7 @@ def test_round_trip(make, length, path, target):
     close(step(model, ids[:, length:], loaded), step(model, ids[:, length:], cache), 1e-5)
 
 
-SAVED = [(1, name) for name in load_file(saved.FOLDER / "format1" / "next-logits.safetensors")]
+SAVED = [(1, name) for name in sorted(load_file(saved.FOLDER / "format1" / "next-logits.safetensors"))]
 SAVED += [(2, name) for name in saved.KINDS]
 
 

@@ -114,3 +114,12 @@ def test_a_constant_keeps_the_precision_of_float16():
     cache, states = QuantizedCache(2, 32, 0), torch.full((1, 2, 128, 32), 0.1)
     cache.update(states, states, 0)
     close(cache.key_cache[0], states, 0.1 * 2**-11)
+
+
+def test_tokens_that_replace_padding_keep_their_keys():
+    model, cache = attached(initializer_range=0.15), QuantizedCache(8, 4, 4)
+    generate(model, left_padded(tokens(40), tokens(5)), cache)
+    ids = left_padded(tokens(40), tokens(36, seed=2))
+    got = generate(model, ids, cache, new=2)
+    assert cache.last_reuse.reused >= 4
+    close(got.scores[1][1:], uncached(model, got.sequences[1:, 4:-1])[:, -1], 0.1)

@@ -144,3 +144,16 @@ def test_what_cannot_be_stacked():
     ):
         with pytest.raises(CacheError, match=message):
             stack(caches)
+
+
+@pytest.mark.parametrize("with_mask", [False, True])
+def test_an_attached_forward_pass_needs_neither_mask_nor_positions(with_mask):
+    model, texts, new = attached(), [tokens(9), tokens(4, seed=2)], tokens(3, rows=2, seed=3)
+    batch = stack([filled(model, text, DynamicCache()) for text in texts])
+    mask = torch.cat([left_padded(*texts), new], 1).ne(PAD).long()
+    for index in range(3):
+        got = step(
+            model, new[:, index, None], batch, **({"attention_mask": mask[:, : 10 + index]} if with_mask else {})
+        )
+        rows = [torch.cat([text, own[None, : index + 1]], 1) for text, own in zip(texts, new, strict=True)]
+        close(got, torch.cat([uncached(model, row)[:, -1:] for row in rows]))

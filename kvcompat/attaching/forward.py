@@ -23,6 +23,8 @@ def forward(runner: Runner, inputs: Inputs, cache: Cache) -> Output:
     # Reading every weight would double the time of a decoding step, so such tokens are recorded but never reused.
     if not attached.model.training and (several or record.watch is not attached.watch):
         model = checked_fingerprint(attached, cache, record)
+    if tokens is not None and state.is_stacked:
+        inputs = _with_padding(attached, record, inputs, tokens)
     if tokens is not None and attached.watch.offset_keepers:
         inputs = _with_offsets(attached, record, inputs, tokens)
     try:
@@ -88,6 +90,20 @@ def note_pass(runner: Runner, record: Record, start: int, media_codes: Tensor | 
 def set_offsets(attached: AttachedModel, offsets: Tensor | None, device: torch.device) -> None:
     for module in attached.watch.offset_keepers:
         vars(module)["rope_deltas"] = None if offsets is None else offsets.to(device)
+
+
+def _with_padding(attached: AttachedModel, record: Record, inputs: Inputs, tokens: Tensor) -> Inputs:
+    """The mask and positions of stacked rows, each of which counts from its own first token, unless they are given."""
+    count, mask = tokens.shape[1], inputs.get("attention_mask")
+    if mask is None and record.folded:
+        raise CacheError("the rows of this stacked cache are padded on the left; pass their attention_mask")
+    if mask is None:
+        held = (record.codes() != codes.PAD).to(tokens.device).long().expand(len(tokens), -1)
+        mask = torch.nn.functional.pad(held, (0, count), value=1)
+    counts = "position_ids" in attached.attachment.signature.parameters and not attached.watch.offset_keepers
+    if counts and inputs.get("position_ids") is None and isinstance(mask, Tensor) and mask.ndim == 2:
+        inputs = {**inputs, "position_ids": (mask.long().cumsum(1)[:, -count:] - 1).clamp(min=0)}
+    return {**inputs, "attention_mask": mask}
 
 
 def _with_offsets(attached: AttachedModel, record: Record, inputs: Inputs, tokens: Tensor) -> Inputs:

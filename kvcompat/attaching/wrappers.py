@@ -54,6 +54,8 @@ def generate(model: Model, inner: Callable[..., Output], /, *args: object, **kwa
     if (cache := pop_cache(kwargs)) is not None:
         kwargs[models.generate_keyword(getattr(model, MARK).signature.keyword)] = cache
     store = getattr(model, MARK).store
+    if store is None and "namespace" in kwargs and "namespace" not in getattr(model, MARK).signature.parameters:
+        raise CacheError("namespace= needs a store; call attach(model, store=PrefixStore()) first")
     namespace = None if store is None else pop_namespace(kwargs)
     given = {**dict(zip(("inputs", "generation_config"), args, strict=False)), **kwargs}
     if (outer := REQUEST.get()) is not None and cache is not None and outer.cache is cache:

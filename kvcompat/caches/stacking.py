@@ -34,6 +34,7 @@ def fill(whole: CacheState, parts: list[CacheState]) -> None:
         else:
             whole.layers[index] = _stacked_states(layers, longest.layers[index])
     whole.record = _record([part.synced_record(part.seen) for part in parts], [part.rows for part in parts])
+    whole.is_stacked = any(part.is_stacked or part.seen < length for part in parts)
     whole.may_be_padded = any(part.may_be_padded or part.seen < length for part in parts)
 
 

@@ -94,6 +94,8 @@ class CacheState:
     """Known while an attached `generate` prepares a step."""
     prefetch: Prefetch | None = None
     """In an offloading cache, the next layer on its way to the device."""
+    is_stacked: bool = False
+    """Whether `stack` has padded its rows, so that a caller may not know the padding."""
     may_be_padded: bool = False
     """Whether a model that is not attached may have put padding in."""
 
@@ -288,7 +290,7 @@ class CacheState:
                     self.layers[index] = self.make_layer(planned.window) if native is None else copy.deepcopy(native)
             self.record, self.passes, self.unrecorded, self.is_updated = Record(), Passes(), GIVEN, {}
             self.counted = self.invalid_reason = self.past_recording = None
-            self.loaded_layers, self.may_be_padded = 0, False
+            self.loaded_layers, self.may_be_padded, self.is_stacked = 0, False, False
 
         with self.lock:
             despite_interrupt(commit)

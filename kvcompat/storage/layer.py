@@ -265,6 +265,8 @@ class LayerStore:
             self.reset()
         if not length or dropped <= 0:
             return
+        if self.left_padding is not None:  # real tokens may come where there was padding
+            self.left_padding = self.left_padding.clamp(max=length)
         if self.shift is not None and length < self.shared_until():
             self.unshare()
         spans = tuple(span.before(length) for span in self.spans if span.start < length)

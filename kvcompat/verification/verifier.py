@@ -49,7 +49,10 @@ def verify(
     """
     model = loading.tiny_model() if model is None else model
     if not hasattr(model, "config") or not callable(cache_factory) or isinstance(cache_factory, upstream.Cache):
-        raise CacheError("verify takes a transformers model, and a class or function that makes a new cache")
+        raise CacheError(
+            "verify takes a transformers model, and a class or function that makes a new cache; for the built-in "
+            "model, call verify(cache_factory=MyCache)"
+        )
     max_tokens = whole_number(max_tokens, "max_tokens", PROMPT + AFTER_PROMPT)
     asks_rows = "rows" in inspect.signature(cache_factory).parameters
 

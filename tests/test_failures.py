@@ -43,7 +43,11 @@ def fail(ids, scores):
 
 
 @every_cache
-@pytest.mark.parametrize("options", [{"max_new_token": 3}, {"logits_processor": [fail]}, {"use_cache": False}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{"max_new_token": 3}, {"logits_processor": [fail]}, {"use_cache": False}],
+    ids=lambda each: next(iter(each)),
+)
 @pytest.mark.parametrize("shared", [0, 11])
 def test_a_generate_that_fails_before_its_first_token(make, options, shared):
     model = attached()

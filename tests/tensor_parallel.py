@@ -28,4 +28,5 @@ for name, make in caches.items():
     if name == "dynamic":
         assert cache.layers[0].keys.shape[1] == 1, "each process holds its own key-value head"
 (folder / f"done-{os.environ['RANK']}").touch()
-torch.distributed.destroy_process_group()
+torch.distributed.barrier()
+os._exit(0)  # gloo's threads sometimes abort the process while the interpreter shuts down

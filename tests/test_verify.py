@@ -12,7 +12,7 @@ import kvcompat
 from kvcompat import CompressedCache, DynamicCache, QuantizedCache, RollingCache, SinkCache
 from kvcompat.adapters import upstream
 from kvcompat.attaching import resume
-from kvcompat.caches import stacking, window
+from kvcompat.caches import rotary, stacking
 from kvcompat.cli import main
 from kvcompat.compression import matching
 from kvcompat.storage import codec, rolling
@@ -137,7 +137,7 @@ def test_a_quantised_cache_of_another_library(step, is_right):
 def test_a_sink_cache_that_does_not_rotate(layers, monkeypatch):
     model = attached(num_hidden_layers=layers)
     assert kvcompat.verify(model, lambda: SinkCache(64, 4))
-    monkeypatch.setattr(window.Chunk, "turned", lambda self, tensor, *arguments: tensor)
+    monkeypatch.setattr(rotary.Rotation, "apply", lambda self, tensor, *arguments: tensor)
     assert {"prefill", "decoding", "generate"} <= failures(kvcompat.verify(model, lambda: SinkCache(64, 4))).keys()
 
 

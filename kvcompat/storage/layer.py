@@ -147,7 +147,7 @@ class LayerStore:
                 "a compressed layer has no rectangle of keys and values, as each head keeps its own tokens; "
                 "read kept_positions(layer), or use a DynamicCache"
             )
-        if self.shared_until() <= self.seen:  # or else padded rows have yet to be fed up to the end of the spans
+        if self.spans and self.shared_until() <= self.seen:  # or else padded rows are not yet fed to the spans' end
             self.unshare()  # users write to what they read
         return self.read() if self.spans else self.tail.shown()
 

@@ -119,6 +119,8 @@ class Episode:
             [{"num_beams": 2}] * 2 + [{"prefill_chunk_size": 16}] * within("5.27") + [{"output_hidden_states": True}]
         )
         mode = self.chance.choice(modes + [{"prompt_lookup_num_tokens": 3}] * 2 * (len(ids) == 1))
+        # On 4.x, `generate` feeds a prompt of one embedding again in every step, with any cache or none.
+        mode = {} if "embeds" in mode and ids.shape[1] == 1 and not within("5.0") else mode
         by_row = self.hook is not None and self.hook.by_row
         recurrent_drafts = self.family == "linear" and "prompt_lookup_num_tokens" in mode
         return (

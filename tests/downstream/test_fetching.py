@@ -1,6 +1,6 @@
 """Fetching, with the real installers and a folder of small wheels that the test makes."""
 
-import importlib.util
+import importlib.machinery
 import json
 import os
 import subprocess
@@ -17,7 +17,7 @@ from kvcompat.downstream.releases import store
 from kvcompat.downstream.releases.requirement import required_release
 from kvcompat.downstream.releases.versions import parse_companion, parse_release
 
-INSTALLERS = [name for name in ("uv", "pip") if importlib.util.find_spec(name)]
+INSTALLERS = [name for name in ("uv", "pip") if importlib.machinery.PathFinder.find_spec(name)]
 fetches = pytest.mark.skipif(not INSTALLERS, reason="needs pip or uv")
 
 

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from importlib.metadata import Distribution, distributions
+from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -52,9 +53,11 @@ def _distribution(folder: Path) -> Distribution:
 
 def _command() -> list[str]:
     """pip where the environment has it, and otherwise uv, whose environments have no pip."""
+    # Not `find_spec`: setuptools takes that for an import of pip and drops its distutils, which torch.compile needs.
+    has_pip = PathFinder.find_spec("pip")
     uv = [sys.executable, "-m", "uv"] if find_spec("uv") else [found] if (found := shutil.which("uv")) else []
     commands = {
-        "pip": [sys.executable, "-m", "pip", "install", "--no-compile", "--no-user"] if find_spec("pip") else [],
+        "pip": [sys.executable, "-m", "pip", "install", "--no-compile", "--no-user"] if has_pip else [],
         "uv": uv and [*uv, "pip", "install", "--python", sys.executable],
     }
     chosen = os.environ.get("KVCOMPAT_INSTALLER")

@@ -4,8 +4,8 @@ import os
 import shutil
 import subprocess
 import sys
-from importlib.metadata import Distribution, distributions
 from importlib.machinery import PathFinder
+from importlib.metadata import Distribution, distributions
 from importlib.util import find_spec
 from pathlib import Path
 

@@ -70,5 +70,6 @@ def test_ten_times_the_size_costs_at_most_ten_times_as_much(make, rows, length):
                 step(model, tokens(1, rows), cache)
         return work.operations, work.numbers, cache.nbytes
 
+    cost(rows, length)  # the first call of each shape class also checks the kernel against torch's
     for large, small in zip(cost(rows, length), cost(1, 100), strict=True):
         assert 0 < large <= 11 * small

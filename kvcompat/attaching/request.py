@@ -5,6 +5,7 @@ So it is shown an empty cache until it has prepared the whole prompt; only then 
 """
 
 import copy
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -186,6 +187,10 @@ class Request:
     def prepared(self, inputs: Inputs, arguments: Inputs) -> Inputs:
         """Record the step that `generate` has made `inputs` for, out of `arguments`, and return the inputs to use."""
         cache, tokens = self.cache, new_tokens(inputs)
+        # Phi-3 drops its cache at the longrope switch, and on some releases still feeds only the last token.
+        is_dropped = all(inputs.get(name) is None for name in CACHE_NAMES) and self.attached.longrope_switch < math.inf
+        if is_dropped and self.has_begun and tokens is not None and tokens.shape[1] == 1:
+            inputs = {**inputs, **{name: cache for name in CACHE_NAMES if arguments.get(name) is cache}}
         if cache is None or tokens is None or all(inputs.get(name) is not cache for name in CACHE_NAMES):
             return inputs
         mask = inputs.get("attention_mask")

@@ -12,7 +12,7 @@ from kvcompat.adapters.upstream import Inputs, Output
 from kvcompat.attaching.step import Runner
 from kvcompat.caches import stacking
 from kvcompat.caches.base import Cache
-from kvcompat.reuse.codes import PAD, common_start
+from kvcompat.reuse.codes import PAD, common_start, left_padding
 from kvcompat.reuse.record import Record
 from kvcompat.storage.layer import WORTH_SHARING
 from kvcompat.storage.tensors import Rows
@@ -78,7 +78,7 @@ class Prefill:
     def _by_rows(self, runner: Runner, inputs: Inputs, cache: Cache) -> Output:
         assert self.text is not None
         state, config, (rows, length) = cache.kv_state, runner.attached.model.config, self.text.shape
-        seen, common, pads = state.seen, common_start(self.text), (self.text == PAD).cumprod(1).sum(1).tolist()
+        seen, common, pads = state.seen, common_start(self.text), left_padding(self.text).tolist()
         shares = cache.kv_policy.shares_padded_rows(state) and not (any(pads) and plan.has_local_attention(config))
         if shares and (len(common) - seen) * (rows - 1) >= (pass_cost(common.device) if seen else WORTH_SHARING):
             self._in_chunks(runner, unpadded(inputs, common[seen:], seen), cache)

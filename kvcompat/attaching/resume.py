@@ -143,7 +143,7 @@ class FirstStep:
             plan_reuse(record, state.rows, prompt, fingerprint, why_no_reuse, self._rollback_error),
             False,
         )
-        pads = (prompt.codes == codes.PAD).cumprod(1).sum(1).tolist()
+        pads = codes.left_padding(prompt.codes).tolist()
         padding = max(pads)
         if len(prompt.codes) > 1 and len(common := codes.common_start(prompt.codes)):
             marked = codes.is_placeholder(common & codes.ID_BITS, self.attached.placeholders)
@@ -236,7 +236,7 @@ class FirstStep:
             record.blocks += ((0, reuse.claimed),)
         # The reused columns keep their codes, which may stand for media that the prompt leaves out.
         start, held = max(reuse.claimed, record.folded), for_rows(record.codes().to(whole.device), len(whole))
-        pads = (whole == codes.PAD).cumprod(1).sum(1).tolist() if is_unpadded else [0] * len(whole)
+        pads = codes.left_padding(whole).tolist() if is_unpadded else [0] * len(whole)
         for row, pad in enumerate(pads if reuse.length else ()):
             own, kept = whole[row, pad + start : pad + reuse.length], held[row, start - record.folded :]
             own.copy_(torch.where(codes.is_embedding(kept), own, kept))  # ids have proved to be those embeddings

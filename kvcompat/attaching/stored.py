@@ -44,7 +44,7 @@ def _text(row: Tensor) -> bytes:
 
 
 def _left_padding(found: Tensor) -> list[int]:
-    return (found == codes.PAD).cumprod(1).sum(1).tolist()
+    return codes.left_padding(found).tolist()
 
 
 class StoredRequest(Request):

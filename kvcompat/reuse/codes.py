@@ -42,6 +42,11 @@ def first_column(marked: Tensor) -> int:
     return int((marked.any(0).cumsum(0) == 0).sum())
 
 
+def left_padding(codes: Tensor) -> Tensor:
+    """(rows,): how many columns of padding each row starts with."""
+    return (codes == PAD).cumprod(1).sum(1)
+
+
 def is_placeholder(ids: Tensor, placeholders: list[int]) -> Tensor:
     return torch.isin(ids, torch.tensor(placeholders, dtype=ids.dtype, device=ids.device))
 
@@ -101,7 +106,7 @@ def encode(
 
 def common_start(codes: Tensor) -> Tensor:
     """The codes that all rows start with after their left padding, short of the last token of any."""
-    pads = (codes == PAD).long().cumprod(1).sum(1)
+    pads = left_padding(codes)
     columns = torch.arange(max(codes.shape[1] - int(pads.max()) - 1, 0), device=codes.device)
     starts = codes.take_along_dim(pads[:, None] + columns, 1)
     return starts[0, : first_column((starts != starts[0]) | (starts == PAD))]
